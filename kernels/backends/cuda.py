@@ -1,0 +1,90 @@
+"""GPUs with peer access: PyTorch's fused ops over symmetric memory.
+
+They run on the current stream and keep one workspace for each group, which only grows.
+"""
+
+import importlib
+import socket
+
+import torch
+from torch import Tensor
+
+from tp_layers.kernels.backends.base import Backend, Call, Consumer
+from tp_layers.kernels.backends.reference import all_gather_single
+from tp_layers.kernels.backends.vendor import deliver, plain, why_not_even, with_a_column
+from tp_layers.kernels.errors import BackendUnavailableError
+from tp_layers.kernels.gemm import Weight
+from tp_layers.kernels.wire import Wire
+
+_FEWEST_ROWS = 128  # a GEMM tile: thinner shards leave most of the GPU idle, once for each rank
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    device_types = ("cuda",)
+
+    def __init__(self, wire: Wire, device: torch.device) -> None:
+        super().__init__(wire, device)
+        importlib.import_module("torch.distributed._symmetric_memory")  # defines the ops
+        self._group_name = wire.group.group_name
+        if objection := wire.first_objection("checking peer access", self._why_no_peer_access()):
+            raise BackendUnavailableError(objection)
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        return None if torch.cuda.is_available() else "torch finds no CUDA device"
+
+    def why_declined(self, call: Call) -> str | None:
+        if call.op == "matmul_all_reduce_w8a16":
+            return "its fused ops take no int8 weights"
+        if call.chunks is not None:
+            return "its fused ops choose their own chunks"
+        if max(call.splits) < _FEWEST_ROWS:
+            return f"shards of fewer than {_FEWEST_ROWS} rows are faster as one matmul"
+        return why_not_even(call)
+
+    def all_gather_matmul(
+        self,
+        call: Call,
+        shard: Tensor,
+        weight: Weight,
+        out: Tensor,
+        bias: Tensor | None,
+        also: Consumer | None,
+    ) -> None:
+        # torch picks its algorithm by return_A and contiguity, so neither may vary by rank.
+        gathered, (product,) = torch.ops.symm_mem.fused_all_gather_matmul(
+            shard.contiguous(), [with_a_column(weight)], 0, self._group_name, return_A=True
+        )
+        deliver(product, out, bias)
+        if also is not None:
+            also(gathered, 0)
+
+    def matmul_reduce_scatter(
+        self, call: Call, input: Tensor, weight: Weight, out: Tensor, bias: Tensor | None
+    ) -> None:
+        total = torch.ops.symm_mem.fused_matmul_reduce_scatter(
+            input.contiguous(), plain(weight.matrix), "sum", 0, self._group_name
+        )
+        deliver(total, out, bias)
+
+    def matmul_all_reduce(
+        self, call: Call, input: Tensor, weight: Weight, out: Tensor, bias: Tensor | None
+    ) -> None:
+        own = out.chunk(self.wire.size)[self.wire.rank]
+        self.matmul_reduce_scatter(call, input, weight, own, bias)
+        work = all_gather_single(out, own, group=self.wire.group, async_op=True)  # in place
+        self.wire.finish(call.op, work, self.device)
+
+    def _why_no_peer_access(self) -> str | None:
+        # Indices differ between processes; a GPU's UUID does not.
+        count, own = torch.cuda.device_count(), torch.cuda.current_device()
+        visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+        places = self.wire.exchange("checking peer access", [socket.gethostname(), visible[own]])
+        for peer in self.wire.peers:
+            host, gpu = places[peer]
+            if host != socket.gethostname() or gpu not in visible:
+                return f"the GPU of {self.wire.name(peer)} is hidden, or on another host"
+            if gpu == visible[own] or not torch.cuda.can_device_access_peer(own, visible.index(gpu)):
+                return f"no peer access to the GPU of {self.wire.name(peer)}"
+        return None

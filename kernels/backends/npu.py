@@ -1,0 +1,141 @@
+"""Ascend: torch_npu's fused MC2 ops, within each chip's limits."""
+
+import sys
+import weakref
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tp_layers.kernels.backends.base import Backend, Call, Consumer
+from tp_layers.kernels.backends.vendor import deliver, plain, why_not_even, with_a_column
+from tp_layers.kernels.errors import BackendUnavailableError
+from tp_layers.kernels.gemm import LOW_PRECISION, Weight
+from tp_layers.kernels.quantized import QuantizedWeight
+from tp_layers.kernels.wire import Wire
+
+_SMALLEST_K, _SIZE_LIMIT = 256, 65535
+
+
+class _Chip(NamedTuple):
+    name: str
+    ranks: tuple[int, ...]  # for all-gather and reduce-scatter
+    all_reduce_ranks: tuple[int, ...]
+    one_communicator: bool = False
+
+
+_CHIPS = {  # by the start of the device's name
+    "Ascend910_93": _Chip("Atlas A3", (2, 4, 8, 16, 32), ()),
+    "Ascend950": _Chip("Ascend 950", (2, 4, 8, 16, 32), (2, 4, 8, 16, 32, 64)),
+    # A plain Ascend910B is the older Atlas training chip, which has no MC2.
+    **{f"Ascend910B{n}": _Chip("Atlas A2", (2, 4, 8), (2, 4, 8), True) for n in (1, 2, 3, 4)},
+}
+
+
+class NpuBackend(Backend):
+    name = "npu"
+    device_types = ("npu",)
+
+    _serving: ClassVar["weakref.WeakSet[NpuBackend]"] = weakref.WeakSet()
+
+    def __init__(self, wire: Wire, device: torch.device) -> None:
+        super().__init__(wire, device)
+        self._npu: Any = sys.modules["torch_npu"]
+        device_name = self._npu.npu.get_device_name(device.index)
+        chip = next((chip for key, chip in _CHIPS.items() if device_name.startswith(key)), None)
+        problem = None
+        if chip is None:
+            problem = f"{device_name} has no fused ops"
+        elif chip.one_communicator and self._serving:
+            problem = f"{chip.name} runs fused ops on one group only, and another has them"
+        if objection := wire.first_objection("checking the Ascend chip", problem):
+            raise BackendUnavailableError(objection)
+        assert chip is not None
+        self._chip = chip
+        self._communicator = _communicator_name(wire.group)
+        self._serving.add(self)
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        # Importing it without CANN breaks torch; a process with an NPU tensor has it loaded.
+        return None if "torch_npu" in sys.modules else "torch_npu is not loaded"
+
+    def why_declined(self, call: Call) -> str | None:
+        all_reduce = call.op.startswith("matmul_all_reduce")
+        if call.dtype not in LOW_PRECISION:
+            return "its fused ops take fp16 and bf16 only"
+        if self.wire.size not in (self._chip.all_reduce_ranks if all_reduce else self._chip.ranks):
+            return f"{self._chip.name} has no fused {call.op} on {self.wire.size} ranks"
+        if call.chunks is not None:
+            return "its fused ops choose their own chunks"
+        smallest = _SMALLEST_K if call.op.startswith("all_gather") else 1
+        if not smallest <= call.width < _SIZE_LIMIT:
+            return f"its {call.op} takes rows of {smallest} to {_SIZE_LIMIT - 1} elements"
+        return None if all_reduce and sum(call.splits) else why_not_even(call)
+
+    def all_gather_matmul(
+        self,
+        call: Call,
+        shard: Tensor,
+        weight: Weight,
+        out: Tensor,
+        bias: Tensor | None,
+        also: Consumer | None,
+    ) -> None:
+        product, gathered = self._npu.npu_all_gather_base_mm(
+            shard.contiguous(),
+            with_a_column(weight),
+            self._communicator,
+            self.wire.size,
+            gather_output=also is not None,
+        )
+        deliver(product, out, bias)
+        if also is not None:
+            also(gathered, 0)
+
+    def matmul_reduce_scatter(
+        self, call: Call, input: Tensor, weight: Weight, out: Tensor, bias: Tensor | None
+    ) -> None:
+        left, right = _within_limits(input, weight, _SMALLEST_K)
+        total = self._npu.npu_mm_reduce_scatter_base(
+            left, right, self._communicator, self.wire.size, reduce_op="sum"
+        )
+        deliver(total, out, bias)
+
+    def matmul_all_reduce(
+        self, call: Call, input: Tensor, weight: Weight, out: Tensor, bias: Tensor | None
+    ) -> None:
+        quantization = {}
+        if isinstance(weight, QuantizedWeight) and 0 < input.shape[1] < _SIZE_LIMIT:
+            left, right = input.contiguous(), plain(weight.matrix)
+            one_group = weight.group_size >= input.shape[1]  # which the op calls per channel
+            quantization = {
+                "antiquant_scale": weight.scale,
+                "antiquant_offset": weight.offset,
+                "antiquant_group_size": 0 if one_group else weight.group_size,
+            }
+        else:
+            left, right = _within_limits(input, weight, 1)
+        total = self._npu.npu_mm_all_reduce_base(left, right, self._communicator, **quantization)
+        deliver(total, out, bias)
+
+
+def _communicator_name(group: Any) -> str:
+    return group._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
+
+
+def _within_limits(input: Tensor, weight: Weight, smallest_k: int) -> tuple[Tensor, Tensor]:
+    """Factors of the same product whose k the op accepts.
+
+    When reducing, k is a local size. A rank cannot decline over it, since its peers would not.
+    """
+    right = weight.matrix
+    if input.shape[1] >= _SIZE_LIMIT:  # multiply here, and let the op multiply by the identity
+        product = input.new_empty(input.shape[0], right.shape[1])
+        weight.multiply(input, product)
+        input, right = product, torch.eye(right.shape[1], dtype=input.dtype, device=input.device)
+    if (missing := smallest_k - input.shape[1]) > 0:
+        input, right = pad(input, (0, missing)), pad(right.to(input.dtype), (0, 0, 0, missing))
+    return input.contiguous(), plain(right)

@@ -1,0 +1,39 @@
+"""What can go wrong between ranks."""
+
+import warnings
+
+
+class CommunicationError(RuntimeError):
+    """A peer died, failed or never arrived. The group refuses every later call."""
+
+
+class RankMismatchError(CommunicationError):
+    """The ranks did not make the same call. All of them drop it, and the group goes on working."""
+
+
+class BackendUnavailableError(RuntimeError):
+    """A backend cannot serve this group or this call. Raised on all ranks together."""
+
+
+class FallbackWarning(UserWarning):
+    """Work went to a slower path than the one that usually takes it."""
+
+
+def mismatch(calls: dict[int, str]) -> RankMismatchError:
+    sides = "".join(f"\n  rank {rank}: {call}" for rank, call in sorted(calls.items()))
+    return RankMismatchError(f"the ranks disagree about this call:{sides}")
+
+
+def timed_out(op: str, who: str, seconds: float) -> CommunicationError:
+    return CommunicationError(
+        f"{op}: timed out after {seconds:g} s waiting for {who} (TP_LAYERS_TIMEOUT sets the limit)"
+    )
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"tp-layers: {message}", FallbackWarning, stacklevel=2)

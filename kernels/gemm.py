@@ -1,0 +1,175 @@
+"""The local matmul, by the fastest route for this device, dtype and shape.
+
+The route follows from the hardware and the sizes, never from a timing, so a resumed run
+computes the bits that the first one would have.
+"""
+
+import functools
+import threading
+
+import torch
+from torch import Tensor
+
+from tp_layers.kernels import native
+from tp_layers.kernels.scratch import Scratch
+
+LOW_PRECISION = (torch.float16, torch.bfloat16)
+
+_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16"),
+}
+_FEWEST_FP32_ROWS = 8  # below this, BLAS's matrix-vector kernels beat packing
+_WIDEST_PANEL = 32
+_REUSED_PACKING_FLOATS = 2 << 20
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in LOW_PRECISION else dtype
+
+
+@functools.cache
+def _cpu_must_widen(dtype: torch.dtype) -> bool:
+    """Without instructions for a 16-bit dtype, torch.mm is 5 to 100 times slower than fp32."""
+    if dtype not in LOW_PRECISION:
+        return False
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    has_instructions = any(features.get(name) for name in _INSTRUCTIONS[dtype])
+    return not (has_instructions and torch.backends.mkldnn.is_available())
+
+
+def _takes_native_route(operand: Tensor, rows: int) -> bool:
+    if not native.handles(operand):
+        return False
+    if operand.dtype != torch.float32:
+        return _cpu_must_widen(operand.dtype)
+    # torch's BLAS is at its best on Intel and Arm; on other x86 CPUs MKL takes slow kernels.
+    lib = native.lib
+    return rows >= _FEWEST_FP32_ROWS and not lib.INTEL and lib.instruction_set() != "portable"
+
+
+def _describe(matrix: Tensor) -> tuple[int, int, int, int]:
+    return matrix.data_ptr(), *matrix.stride(), native.DTYPE_CODES[matrix.dtype]  # type: ignore[return-value]
+
+
+def _with_unit_stride(matrix: Tensor) -> Tensor:
+    if 1 in matrix.stride():
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
+
+
+def _native_matmul(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, packed: int = 0
+) -> None:
+    a, b = _with_unit_stride(a), _with_unit_stride(b)
+    bias_row = (native.address(bias), 0, 1, native.DTYPE_CODES[a.dtype])
+    operands = _describe(a), _describe(b), _describe(out), bias_row
+    native.lib.gemm(*out.shape, a.shape[1], *operands, packed, accumulate, torch.get_num_threads())
+
+
+def _deliver(product: Tensor, out: Tensor, accumulate: bool) -> None:
+    if accumulate:
+        out.add_(product)
+    else:
+        out.copy_(product)
+
+
+def _torch_matmul(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool) -> None:
+    if accumulate:
+        torch.addmm(out, a, b, out=out)
+    elif bias is None:
+        torch.mm(a, b, out=out)
+    else:
+        torch.addmm(bias, a, b, out=out)
+
+
+def _matmul_in_tiles(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, dtype: torch.dtype
+) -> None:
+    """Multiplies in `dtype`, converting a tile at a time so that no whole copy is made."""
+    tile = 1024 if a.is_cpu else 4096
+    for j in range(0, out.shape[1], tile):
+        b_tile = b[:, j : j + tile].to(dtype)
+        bias_tile = None if bias is None else bias[j : j + tile].to(dtype)
+        for a_tile, out_tile in zip(a.split(tile), out[:, j : j + tile].split(tile), strict=True):
+            product = b_tile.new_empty(out_tile.shape)
+            _torch_matmul(a_tile.to(dtype), b_tile, product, bias_tile, accumulate=False)
+            _deliver(product, out_tile, accumulate)
+
+
+def _is_writable_natively(a: Tensor, out: Tensor) -> bool:
+    return out.stride(1) == 1 and out.dtype in native.DTYPE_CODES and a.numel() * out.numel() > 0
+
+
+def matmul(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+) -> None:
+    """out[m, n] = a[m, k] b[k, n] + bias[n], or out += a b. `out` may have another dtype."""
+    if _takes_native_route(a, a.shape[0]) and _is_writable_natively(a, out):
+        _native_matmul(a, b, out, bias, accumulate)
+    elif a.is_cpu and _cpu_must_widen(a.dtype):
+        _matmul_in_tiles(a, b, out, bias, accumulate, torch.float32)
+    elif out.dtype == a.dtype:
+        _torch_matmul(a, b, out, bias, accumulate)
+    elif a.is_cuda and out.dtype == torch.float32 and a.dtype in LOW_PRECISION and bias is None:
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    else:
+        _matmul_in_tiles(a, b, out, bias, accumulate, a.dtype)
+
+
+class Weight:
+    """A right factor [k, n] that is applied to `rows` rows in all, perhaps a piece at a time.
+
+    A CPU GEMM first packs its right factor, which for a thin piece costs as much as the
+    product. So the first piece that is not the whole packs it for all that follow.
+    """
+
+    _reused = threading.local()
+
+    def __init__(self, matrix: Tensor, rows: int, *, own_memory: bool = False) -> None:
+        """Without `own_memory`, packing borrows a bounded buffer that the next Weight takes over."""
+        self.matrix = matrix
+        self._rows = rows
+        self._own_memory = own_memory
+        self._may_pack = matrix.is_cpu and matrix.numel() > 0
+        self._packed: Tensor | None = None
+
+    def multiply(
+        self, a: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+    ) -> None:
+        if self._may_pack and a.shape[0] < self._rows:
+            self._may_pack = False
+            self._packed = self._pack(a.shape[0])
+        packed = self._packed
+        if packed is None or not _is_writable_natively(a, out):
+            matmul(a, self.matrix, out, bias, accumulate)
+        elif packed.is_mkldnn:
+            with torch.autocast("cpu", enabled=False):
+                product = torch.ops.mkldnn._linear_pointwise(a, packed, bias, "none", [], "")
+            _deliver(product, out, accumulate)
+        else:
+            _native_matmul(a, self.matrix, out, bias, accumulate, packed.data_ptr())
+
+    def _pack(self, piece_rows: int) -> Tensor | None:
+        k, n = self.matrix.shape
+        floats = k * (n + _WIDEST_PANEL)
+        if floats > _REUSED_PACKING_FLOATS and not self._own_memory:
+            return None
+        if not _takes_native_route(self.matrix, self._rows):
+            return self._pack_for_onednn(piece_rows) if self._own_memory else None
+        if self._own_memory:
+            packed = self.matrix.new_empty(floats, dtype=torch.float32)
+        else:
+            scratch = vars(self._reused).setdefault("scratch", Scratch())
+            packed = scratch.take((floats,), torch.float32, self.matrix.device)
+        source = _with_unit_stride(self.matrix)
+        native.lib.pack(packed.data_ptr(), _describe(source), k, n)
+        return packed
+
+    def _pack_for_onednn(self, piece_rows: int) -> Tensor | None:
+        if self.matrix.dtype == torch.float64 or _cpu_must_widen(self.matrix.dtype):
+            return None
+        try:
+            return torch.ops.mkldnn._reorder_linear_weight(self.matrix.T.contiguous(), piece_rows)
+        except (AttributeError, RuntimeError):  # a private op, and not in every build
+            return None

@@ -1,0 +1,165 @@
+/* A blocked fp32 GEMM on one thread. Operands widen to fp32 as they are packed, and bias,
+ * accumulation and rounding happen as a tile leaves the registers, so no pass is spent on them.
+ * An element's order of summation depends on k alone: not on m, n or the thread count. */
+
+enum {
+    PANEL = 2 * LANES, /* a tile is TILE_M x PANEL */
+    STRIP = 128,       /* columns of b packed at a time: long enough runs for the prefetcher */
+};
+
+/* Where column `col` starts in a destination cut into panels that lie `gap` floats apart. */
+INLINE idx place(idx col, idx gap) { return col / PANEL * gap + col % PANEL; }
+
+INLINE void pack_square(float *to, idx stride, Matrix x, int type, idx rows, idx cols) {
+    vf square[LANES];
+    UNROLL for (int c = 0; c < LANES; c++)
+        square[c] = c < cols ? load(x.data, c * x.col_stride, type, rows) : (vf){0};
+    transpose(square);
+    UNROLL for (int r = 0; r < LANES; r++)
+        if (r < rows) store(to, r * stride, F32, LANES, square[r]);
+}
+
+INLINE void pack_typed(float *to, idx stride, idx gap, Matrix x, int type, idx rows, idx cols) {
+    if (x.col_stride == 1) {
+        for (idx r = 0; r < rows; r++) {
+            const char *row = from(x, r, 0).data;
+            ACROSS(cols, store(to + r * stride, place(at, gap), F32, LANES,
+                               load(row, at, type, count)));
+        }
+        return;
+    }
+    for (idx c = 0; c < cols; c += LANES) { /* row_stride == 1 */
+        float *column = to + place(c, gap);
+        if (c + LANES <= cols)
+            ACROSS(rows, pack_square(column + at * stride, stride, from(x, at, c), type, count, LANES));
+        else
+            ACROSS(rows, pack_square(column + at * stride, stride, from(x, at, c), type, count, cols - c));
+    }
+}
+
+/* x[rows, cols] -> fp32 rows `stride` apart, in panels `gap` apart. */
+static void pack_block(float *to, idx stride, idx gap, Matrix x, idx rows, idx cols) {
+    WITH_DTYPE(x.dtype, pack_typed(to, stride, gap, x, type, rows, cols));
+}
+
+static void pack_panels(float *to, idx gap, Matrix b, idx k, idx n) {
+    /* Stale scratch in the last panel could hold subnormals, which are slow to multiply. */
+    if (n % PANEL) memset(to + n / PANEL * gap, 0, k * PANEL * sizeof(float));
+    pack_block(to, PANEL, gap, b, k, n);
+}
+
+/* b[k, n] -> [ceil(n / PANEL), k, PANEL] */
+static void pack(float *packed, Matrix b, idx k, idx n) {
+    for (idx j = 0; j < n; j += STRIP)
+        pack_panels(packed + j * k, k * PANEL, from(b, 0, j), k, smaller(STRIP, n - j));
+}
+
+/* tile[rows, PANEL] (+)= a[rows, depth] b[depth, PANEL] */
+INLINE void multiply_rows(int rows, const float *a, const float *b, idx depth, float *tile, int add) {
+    vf sums[TILE_M][2];
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
+    _Pragma("GCC unroll 4") for (idx p = 0; p < depth; p++) {
+        vf left = load(b, p * PANEL, F32, LANES), right = load(b, p * PANEL + LANES, F32, LANES);
+        __builtin_prefetch((const void *)((uintptr_t)(b + p * PANEL) + 2048));
+        UNROLL for (int r = 0; r < rows; r++) {
+            vf x = splat(a[r * A_STRIDE + p]);
+            sums[r][0] += x * left;
+            sums[r][1] += x * right;
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++) {
+        idx at = r * PANEL + half * LANES;
+        store(tile, at, F32, LANES, add ? sums[r][half] + load(tile, at, F32, LANES) : sums[r][half]);
+    }
+}
+
+static __attribute__((noinline)) void multiply_tile(idx rows, const float *a, const float *b,
+                                                    idx depth, float *tile, int add) {
+#define CASE(n) case n: multiply_rows(n, a, b, depth, tile, add); break;
+    switch (rows) {
+        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+#if TILE_M == 12
+        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+#endif
+    }
+#undef CASE
+}
+
+INLINE void finish_typed(const Product *p, int type, const float *tile, idx i, idx j, idx rows, idx count) {
+    vf bias = p->bias.data ? load(p->bias.data, j, p->bias.dtype, count) : splat(-0.0f);
+    char *c = from(p->c, i, j).data;
+    const idx stride = p->c.row_stride;
+    const int accumulate = p->accumulate;
+    for (idx r = 0; r < rows; r++) {
+        vf x = load(tile, r * PANEL, F32, LANES) + bias;
+        if (accumulate) x += load(c, r * stride, type, count);
+        store(c, r * stride, type, count, x);
+    }
+}
+
+/* A finished tile goes to c[i:, j:]. */
+static void finish_tile(const Product *p, const float *tile, idx i, idx j, idx rows) {
+    idx cols = smaller(PANEL, p->n - j);
+    WITH_DTYPE(p->c.dtype, ACROSS(cols, finish_typed(p, type, tile + at, i, j + at, rows, count)));
+}
+
+/* The size of equal blocks, each a multiple of `unit` and at most `limit`, that cover `total`. */
+INLINE idx even_block(idx total, idx limit, idx unit) {
+    return ceil_div(ceil_div(total, ceil_div(total, limit)), unit) * unit;
+}
+
+/* One packed block of a against one panel of b; `last` says that this ends the sum over k. */
+static void multiply_panel(const Product *p, const float *a, const float *panel, idx depth,
+                           float *tiles, idx i, idx j, idx rows, int add, int last) {
+    for (idx r = 0; r < rows;) {
+        /* A tile of one or two rows cannot keep the FMA units busy: even out the last three. */
+        idx left = rows - r;
+        idx height = left > 3 * TILE_M ? TILE_M : left > 2 * TILE_M ? (left + 2) / 3
+                   : left > TILE_M ? (left + 1) / 2 : left;
+        if (last)
+            for (idx row = 0; row < height; row++)
+                __builtin_prefetch(from(p->c, i + r + row, j).data, 1);
+        multiply_tile(height, a + r * A_STRIDE, panel, depth, tiles + r * PANEL, add);
+        if (last) finish_tile(p, tiles + r * PANEL, i + r, j, height);
+        r += height;
+    }
+}
+
+/* The terms [k0, k0 + k) of the product. */
+static void multiply_slab(const Product *p, idx k0, idx k, float *scratch) {
+    float *a = scratch, *tiles = a + BLOCK_M * A_STRIDE, *b = tiles + BLOCK_M * BLOCK_N;
+    /* Keep b's panels if later rows will need them, and if they fit. */
+    const int keep = !p->packed && p->m > BLOCK_M && k * STRIP <= B_FLOATS;
+    const idx block_m = even_block(p->m, BLOCK_M, TILE_M), block_k = even_block(k, BLOCK_K, 16);
+    const idx widest = keep ? smaller(BLOCK_N, B_FLOATS / k / PANEL * PANEL) : BLOCK_N;
+    const idx block_n = even_block(p->n, widest, PANEL);
+
+    for (idx j0 = 0; j0 < p->n; j0 += block_n)
+        for (idx i = 0; i < p->m; i += block_m)
+            for (idx q = 0; q < k; q += block_k) {
+                idx rows = smaller(block_m, p->m - i), cols = smaller(block_n, p->n - j0);
+                idx depth = smaller(block_k, k - q);
+                pack_block(a, A_STRIDE, PANEL, from(p->a, i, k0 + q), rows, depth);
+                for (idx j = 0; j < cols; j += PANEL) {
+                    float *own = b + (keep ? q * block_n + j * depth : j % STRIP * depth);
+                    if (!p->packed && j % STRIP == 0 && (i == 0 || !keep))
+                        pack_panels(own, depth * PANEL, from(p->b, k0 + q, j0 + j), depth,
+                                    smaller(STRIP, cols - j));
+                    const float *panel = p->packed ? p->packed + (j0 + j) * p->k + (k0 + q) * PANEL : own;
+                    multiply_panel(p, a, panel, depth, k > block_k ? tiles + j * rows : tiles, i,
+                                   j0 + j, rows, q > 0, q + depth == k);
+                }
+            }
+}
+
+/* m, n and k are positive; a and b have one unit stride, c and bias a unit column stride. */
+static void gemm(const Product *product, float *scratch) {
+    Product p = *product;
+    /* An fp32 output can carry a long sum from slab to slab, which keeps b's blocks wide. */
+    idx slab = p.c.dtype == F32 ? even_block(p.k, 2048, 16) : p.k;
+    for (idx k0 = 0; k0 < p.k; k0 += slab) {
+        multiply_slab(&p, k0, smaller(slab, p.k - k0), scratch);
+        p.accumulate = 1;
+        p.bias.data = NULL;
+    }
+}

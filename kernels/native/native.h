@@ -1,0 +1,85 @@
+/* What the bindings and the three instruction-set builds share. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef ptrdiff_t idx;
+enum { F32, BF16, F16 };
+
+/* A strided matrix; strides count elements. Absent matrices have data == NULL. */
+typedef struct {
+    char *data;
+    idx row_stride, col_stride;
+    int dtype;
+} Matrix;
+
+/* c[m, n] (+)= a[m, k] b[k, n] + bias[1, n]. `packed`, if set, is b as `pack` wrote it. */
+typedef struct {
+    idx m, n, k;
+    Matrix a, b, c, bias;
+    const float *packed;
+    int accumulate;
+} Product;
+
+/* out = parts[0] + parts[1] + ... + bias, all contiguous [rows, cols] but bias [cols]. */
+typedef struct {
+    idx cols, count;
+    int dtype;
+    char *out, **parts, *bias;
+} Sum;
+
+/* One LSTM step on contiguous [batch, units] and [batch, 4 units] tensors. The gates
+ * lie in the order i, f, j, o if forget == 1, and i, j, f, o if forget == 2. */
+typedef struct {
+    idx units, forget;
+    int dtype;
+    char *projected, *recurrent, *state, *gates, *c, *tanh_c, *h;
+} Cell;
+
+typedef struct {
+    idx units, forget;
+    int dtype;
+    char *gates, *c_prev, *tanh_c, *dh, *dy, *dc, *dgates;
+} CellGrad;
+
+typedef void (*RowKernel)(const void *job, idx first_row, idx end_row);
+
+typedef struct {
+    const char *name;
+    idx panel; /* columns in a panel of a packed matrix */
+    void (*gemm)(const Product *, float *scratch);
+    void (*pack)(float *packed, Matrix b, idx k, idx n);
+    RowKernel sum, cell, cell_grad;
+} Kernels;
+
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
+
+/* GEMM blocking, in floats: a block of a stays in L2, a panel of b in L1, all of b's in L3. */
+enum {
+    BLOCK_M = 144,
+    BLOCK_K = 256,
+    BLOCK_N = 1024,
+    A_STRIDE = BLOCK_K + 16, /* off a power of two, so that rows use different cache sets */
+    B_FLOATS = 1 << 20,
+    SCRATCH_FLOATS = BLOCK_M * A_STRIDE + BLOCK_M * BLOCK_N + B_FLOATS,
+};
+
+static inline idx smaller(idx a, idx b) { return a < b ? a : b; }
+static inline idx ceil_div(idx a, idx b) { return (a + b - 1) / b; }
+static inline idx item_size(int dtype) { return dtype == F32 ? 4 : 2; }
+
+static inline Matrix from(Matrix x, idx row, idx col) {
+    if (x.data) x.data += (row * x.row_stride + col * x.col_stride) * item_size(x.dtype);
+    return x;
+}
+
+/* flags.c */
+void flag_publish(void *flag, uint32_t value);
+int flag_reached(void *flag, uint32_t value);
+int flag_wait(void *flag, uint32_t value, double seconds);
+
+/* threads.c */
+int threads_available(void);
+void run_rows(RowKernel kernel, const void *job, idx rows, idx cols, int threads);
+int run_gemm(const Kernels *kernels, const Product *product, int threads);

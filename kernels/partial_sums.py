@@ -1,0 +1,75 @@
+"""Adding up partial products, in fp32 at least."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from tp_layers.kernels import native
+from tp_layers.kernels.gemm import LOW_PRECISION, accumulation_dtype, matmul
+
+
+def sum_parts(out: Tensor, parts: list[Tensor], bias: Tensor | None) -> None:
+    """out = parts[0] + parts[1] + ... + bias, all contiguous. `out` may be one of the parts."""
+    if native.handles(out):
+        addresses = [part.data_ptr() for part in parts]
+        layout = *out.shape, native.DTYPE_CODES[out.dtype], torch.get_num_threads()
+        native.lib.sum(out.data_ptr(), addresses, native.address(bias), *layout)
+        return
+    first, *middle, last = parts if bias is None else [*parts, bias]
+    if middle:
+        first = first.to(accumulation_dtype(out.dtype), copy=True)
+        for part in middle:
+            first += part
+    torch.add(first, last, out=out)
+
+
+class WeightGradient:
+    """Sums grad_output^T input into `out` [out_features, in_features], over `rows` rows."""
+
+    def __init__(self, out: Tensor, rows: int, accumulate: bool) -> None:
+        self._out = self._total = out
+        self._rows = rows
+        self._started = accumulate
+
+    def add(self, grad_output: Tensor, input: Tensor) -> None:
+        wide = accumulation_dtype(self._out.dtype)
+        if not self._started and input.shape[0] < self._rows and wide != self._out.dtype:
+            self._total = torch.empty_like(self._out, dtype=wide)  # round once, not at every piece
+        if not (self._started and _accumulate_with_apex(grad_output, input, self._total)):
+            matmul(grad_output.T, input, self._total, accumulate=self._started)
+        self._started = True
+
+    def finish(self) -> None:
+        if not self._started:
+            self._out.zero_()
+        elif self._total is not self._out:
+            self._out.copy_(self._total)
+
+
+@functools.cache
+def _apex() -> ModuleType | None:
+    try:
+        return importlib.import_module("fused_weight_gradient_mlp_cuda")
+    except ImportError:
+        return None
+
+
+def _apex_serves(tensor: Tensor) -> bool:
+    return tensor.is_cuda  # its kernels are CUDA's, even where a CPU job can import them
+
+
+def _accumulate_with_apex(grad_output: Tensor, input: Tensor, total: Tensor) -> bool:
+    if not _apex_serves(total) or (apex := _apex()) is None or not total.is_contiguous():
+        return False
+    if total.dtype == torch.float32 and input.dtype != torch.float64:
+        kernel = apex.wgrad_gemm_accum_fp32
+    elif total.dtype == input.dtype and total.dtype in LOW_PRECISION:
+        kernel = apex.wgrad_gemm_accum_fp16
+    else:
+        return False
+    if input.numel() and grad_output.numel():
+        kernel(input.contiguous(), grad_output.contiguous(), total)
+    return True

@@ -1,0 +1,48 @@
+"""The TP_LAYERS_* environment variables, each read when it is needed."""
+
+import math
+import os
+import tempfile
+
+MIB = 1 << 20
+
+
+def _positive(name: str, kind: type[int] | type[float]) -> float | None:
+    text = os.environ.get(name)
+    if not text:
+        return None
+    try:
+        if 0 < (value := kind(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    noun = "integer" if kind is int else "number"
+    raise ValueError(f"{name} must be a positive {noun}, got {text!r}")
+
+
+def backend() -> str | None:
+    return os.environ.get("TP_LAYERS_BACKEND") or None
+
+
+def chunks() -> int | None:
+    count = _positive("TP_LAYERS_CHUNKS", int)
+    return None if count is None else int(count)
+
+
+def check() -> bool:
+    return os.environ.get("TP_LAYERS_CHECK", "0") not in ("", "0")
+
+
+def timeout() -> float | None:
+    return _positive("TP_LAYERS_TIMEOUT", float)
+
+
+def workspace_bytes(device_type: str) -> int:
+    """A rank's share. Accelerators get more, since their GEMMs need thicker pieces."""
+    default = 16 if device_type == "cpu" else 256
+    return int((_positive("TP_LAYERS_WORKSPACE_MB", float) or default) * MIB)
+
+
+def shm_directory() -> str:
+    default = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
+    return os.environ.get("TP_LAYERS_SHM_DIR") or default

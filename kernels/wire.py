@@ -1,0 +1,184 @@
+"""A process group's own transport, with waits that name the peer and yield to Ctrl-C."""
+
+import json
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tp_layers.kernels import settings
+from tp_layers.kernels.errors import CommunicationError, timed_out
+
+_CONTROL_TAG = 0x7470_0000  # far from the tags that users pick
+_MESSAGE_BYTES = 2048
+
+
+class Transfer:
+    """Messages in flight. Holds their tensors until they have left or arrived."""
+
+    def __init__(self, op: str, timeout: float, tensors: object = None) -> None:
+        self._op, self._timeout, self._tensors = op, timeout, tensors
+        self.works: list[tuple[str, dist.Work]] = []  # each with whom it waits for
+        self.done: threading.Event | None = None  # set by the thread that waits on gloo
+        self._error: CommunicationError | None = None
+
+    def wait(self) -> None:
+        """On an accelerator this orders the current stream and does not block the host."""
+        if self.done is None:
+            for _, work in self.works:
+                work.wait()
+        else:
+            self.done.wait()
+        if self._error is not None:
+            raise self._error
+
+    def block(self) -> None:
+        for who, work in self.works:
+            start = time.monotonic()
+            try:
+                work.wait(timedelta(seconds=self._timeout))
+            except RuntimeError as error:
+                late = time.monotonic() - start > 0.95 * self._timeout
+                self._error = (
+                    timed_out(self._op, who, self._timeout) if late else _lost(self._op, who, error)
+                )
+                break
+        assert self.done is not None
+        self.done.set()
+
+
+def _lost(op: str, who: str, error: Exception) -> CommunicationError:
+    return CommunicationError(f"{op}: lost the connection to {who} ({error})")
+
+
+def _block_on_each(transfers: "queue.SimpleQueue[Transfer | None]") -> None:
+    while (transfer := transfers.get()) is not None:
+        transfer.block()
+        del transfer  # its works would keep a destroyed group's sockets open
+
+
+class Wire:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        # Starting at the next rank spreads the first reads and sends over all of them.
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self._group = None if group is None else weakref.ref(group)
+        self._global_ranks = [0] if group is None else dist.get_process_group_ranks(group)
+        self._calls = 0
+        self._transfers: queue.SimpleQueue[Transfer | None] = queue.SimpleQueue()
+        self._waiter: threading.Thread | None = None
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        if self._group is None or (group := self._group()) is None:
+            raise CommunicationError("the process group has been destroyed")
+        return group
+
+    @property
+    def control_device(self) -> torch.device:
+        """Where small messages between the ranks live."""
+        types = [device.type for device in self.group._device_types]
+        if not types or "cpu" in types:
+            return torch.device("cpu")
+        return torch.device(types[0], torch.accelerator.current_device_index())
+
+    def name(self, rank: int) -> str:
+        world_rank = self._global_ranks[rank]
+        return f"rank {rank}" + ("" if world_rank == rank else f" (global rank {world_rank})")
+
+    def timeout(self) -> float:
+        if (seconds := settings.timeout()) is not None:
+            return seconds
+        try:
+            backend: Any = self.group._get_backend(self.control_device)
+            return backend.options._timeout.total_seconds()
+        except (AttributeError, RuntimeError):  # private, and not every backend has it
+            return dist.default_pg_timeout.total_seconds()
+
+    def next_call(self) -> None:
+        """Gives later messages a new tag, so that on gloo they never meet an abandoned call's."""
+        self._calls += 1
+
+    def post(
+        self,
+        op: str,
+        sends: Mapping[int, Tensor],
+        receives: Mapping[int, Tensor],
+        tag: int | None = None,
+    ) -> Transfer:
+        """Starts one send to and one receive from every peer. Empty tensors do not travel."""
+        tag = _CONTROL_TAG + 1 + self._calls % 0xFFFF if tag is None else tag
+        group = self.group
+        batches = {
+            self.name(peer): [
+                dist.P2POp(operation, tensor, group=group, tag=tag, group_peer=peer)
+                for operation, tensor in ((dist.irecv, receives[peer]), (dist.isend, sends[peer]))
+                if tensor.numel()
+            ]
+            for peer in self.peers
+        }
+        on_cpu = sends[self.peers[0]].is_cpu
+        if not _posts_peer_by_peer(on_cpu):
+            batches = {"a peer": [p2p for batch in batches.values() for p2p in batch]}
+        transfer = Transfer(op, self.timeout(), (sends, receives))
+        for who, batch in batches.items():
+            try:
+                works = dist.batch_isend_irecv(batch) if batch else []
+            except RuntimeError as error:
+                raise _lost(op, who, error) from None
+            transfer.works += [(who, work) for work in works]
+        return self._watch(transfer) if on_cpu else transfer
+
+    def finish(self, op: str, work: dist.Work, device: torch.device) -> None:
+        """Waits for a collective that was started with `async_op=True`."""
+        transfer = Transfer(op, self.timeout())
+        transfer.works.append((" or ".join(map(self.name, sorted(self.peers))), work))
+        (self._watch(transfer) if device.type == "cpu" else transfer).wait()
+
+    def exchange(self, op: str, value: Any) -> list[Any]:
+        """Every rank's `value` (small, and JSON), in rank order."""
+        text = json.dumps(value).encode()
+        assert len(text) <= _MESSAGE_BYTES, "callers shorten their messages"
+        own = torch.frombuffer(bytearray(text.ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
+        table = own.to(self.control_device).repeat(self.size, 1)
+        sends = dict.fromkeys(self.peers, table[self.rank])
+        self.post(op, sends, dict(enumerate(table)), _CONTROL_TAG).wait()
+        return [json.loads(row.tobytes()) for row in table.cpu().numpy()]
+
+    def first_objection(self, op: str, objection: str | None) -> str | None:
+        """The lowest rank's objection, if any has one. The same answer on every rank."""
+        votes = self.exchange(op, objection and shorten(objection))
+        return next((f"{self.name(r)}: {vote}" for r, vote in enumerate(votes) if vote), None)
+
+    def close(self) -> None:
+        self._transfers.put(None)
+        if self._waiter is not None and self._waiter is not threading.current_thread():
+            self._waiter.join(0.1)
+
+    def _watch(self, transfer: Transfer) -> Transfer:
+        # gloo's wait is deaf to signals and cannot be polled, so another thread sits in it.
+        if self._waiter is None:
+            self._waiter = threading.Thread(
+                target=_block_on_each, args=(self._transfers,), name="tp-layers", daemon=True
+            )
+            self._waiter.start()
+        transfer.done = threading.Event()
+        self._transfers.put(transfer)
+        return transfer
+
+
+def _posts_peer_by_peer(on_cpu: bool) -> bool:
+    """gloo can then say who failed. NCCL and HCCL deadlock unless a round is one batch."""
+    return on_cpu
+
+
+def shorten(text: str) -> str:
+    """ASCII of a length that fits any message between ranks."""
+    return text.encode("ascii", "backslashreplace").decode()[:700]

@@ -1,0 +1,175 @@
+"""The column- and row-parallel linear modules."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from tp_layers import functional
+from tp_layers.autograd import Plan
+from tp_layers.collectives import gather_features, replicated, split_features
+from tp_layers.kernels.team import Team, team_of
+from tp_layers.module import ShardedModule
+from tp_layers.sharding import Sharding
+
+InitMethod = Callable[[Tensor], object]
+
+
+class _ParallelLinear(ShardedModule):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    sequence_parallel: bool
+
+    def __init__(
+        self,
+        weight: Sharding,
+        bias: bool,
+        team: Team,
+        init_method: InitMethod | None,
+        device: Any,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__(team)
+        self.out_features, self.in_features = weight.whole_shape
+        self._init_method = init_method
+        self._add_parameter("weight", weight, device, dtype)
+        if bias:
+            sharding = Sharding((self.out_features,), 0 if weight.dim == 0 else None)
+            self._add_parameter("bias", sharding, device, dtype)
+        else:
+            self.register_parameter("bias", None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """As nn.Linear does; or `init_method` on the whole weight, and a zero bias."""
+        if self._init_method is None:
+            bound = 1 / math.sqrt(self.in_features or math.inf)
+            methods: dict[str, InitMethod] = {
+                "weight": lambda whole: nn.init.kaiming_uniform_(whole, math.sqrt(5)),
+                "bias": lambda whole: whole.uniform_(-bound, bound),
+            }
+        else:
+            methods = {"weight": self._init_method, "bias": nn.init.zeros_}
+        for name in self.shardings:
+            self._initialize(name, methods[name])
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
+        """This rank's shard of a layer that is the same on every rank."""
+        device = options.pop("device", None)
+        options["dtype"] = options.get("dtype") or linear.weight.dtype
+        sizes: Any = linear.in_features, linear.out_features, linear.bias is not None
+        return cls(*sizes, device="meta", **options)._copy_from(linear, device)
+
+    def to_linear(self) -> nn.Linear:
+        """The whole layer. All ranks call this together."""
+        linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
+        self._copy_to(linear)
+        return linear
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, "
+            f"sequence_parallel={self.sequence_parallel}, rank {self.team.rank} of {self.team.size}"
+        )
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """A linear layer sharded by output feature: [sequence share, ..., in] -> [sequence, ..., out share].
+
+    sequence_parallel    False: the input is the whole sequence, the same on every rank
+    gather_output        return all output features
+    skip_bias_add        return (output without bias, bias), to fuse the addition elsewhere
+    uneven               exchange the shards' lengths when a call has no `seq_len`
+    keep_gathered        save the gathered input for backward: more memory, one gather fewer
+    backend, chunks      as in `coc_ops`
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        sequence_parallel: bool = True,
+        gather_output: bool = False,
+        skip_bias_add: bool = False,
+        uneven: bool = False,
+        keep_gathered: bool = False,
+        group: ProcessGroup | None = None,
+        backend: str | None = None,
+        chunks: int | None = None,
+        init_method: InitMethod | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        weight = Sharding((out_features, in_features), dim=0)
+        super().__init__(weight, bias, team_of(group, backend, chunks), init_method, device, dtype)
+        self.sequence_parallel = sequence_parallel
+        self.gather_output = gather_output
+        self.skip_bias_add = skip_bias_add
+        self.uneven = uneven
+        self.keep_gathered = keep_gathered
+
+    def forward(self, input: Tensor, seq_len: int | None = None) -> Any:
+        plan = Plan(self.team, self.sequence_parallel, self.keep_gathered)
+        bias = None if self.skip_bias_add else self.bias
+        output = functional.column(input, self.weight, bias, plan, seq_len, self.uneven)
+        if not self.skip_bias_add:
+            return self._finished(output)
+        return self._finished(output), None if self.bias is None else self._finished(self.bias)
+
+    def _finished(self, shard: Tensor) -> Tensor:
+        return gather_features(shard, self.team, self.out_features) if self.gather_output else shard
+
+
+class RowParallelLinear(_ParallelLinear):
+    """A linear layer sharded by input feature: [sequence, ..., in share] -> [sequence share, ..., out].
+
+    sequence_parallel    False: the output is the whole sequence, the same on every rank
+    input_is_parallel    False: the input has all features, and the layer takes its share
+    skip_bias_add        return (output without bias, bias), to fuse the addition elsewhere
+    uneven               accept a length that does not divide by the rank count
+    backend, chunks      as in `coc_ops`
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        sequence_parallel: bool = True,
+        input_is_parallel: bool = True,
+        skip_bias_add: bool = False,
+        uneven: bool = False,
+        group: ProcessGroup | None = None,
+        backend: str | None = None,
+        chunks: int | None = None,
+        init_method: InitMethod | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        weight = Sharding((out_features, in_features), dim=1)
+        super().__init__(weight, bias, team_of(group, backend, chunks), init_method, device, dtype)
+        self.sequence_parallel = sequence_parallel
+        self.input_is_parallel = input_is_parallel
+        self.skip_bias_add = skip_bias_add
+        self.uneven = uneven
+
+    def forward(self, input: Tensor) -> Any:
+        if not self.input_is_parallel:
+            if input.shape[-1] != self.in_features:
+                problem = f"input must have {self.in_features} features, got {list(input.shape)}"
+                raise self.team.refuse(ValueError(problem))
+            input = split_features(input, self.team)
+        bias: Tensor | None = self.bias
+        if bias is not None and self.sequence_parallel:
+            bias = replicated(bias, self.team)
+        plan = Plan(self.team, self.sequence_parallel)
+        if self.skip_bias_add:
+            return functional.row(input, self.weight, None, plan, self.uneven), bias
+        return functional.row(input, self.weight, bias, plan, self.uneven)

@@ -1,0 +1,121 @@
+"""What our modules share: parameters that are shards of a whole, and their state dicts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from tp_layers.kernels.team import Team
+from tp_layers.sharding import Sharding
+
+_STATE_VERSION = 1
+
+
+class ShardedModule(nn.Module):
+    def __init__(self, team: Team) -> None:
+        super().__init__()
+        self.team = team
+        self.shardings: dict[str, Sharding] = {}
+
+    def _add_parameter(
+        self, name: str, sharding: Sharding, device: Any, dtype: torch.dtype | None
+    ) -> None:
+        self.shardings[name] = sharding
+        shape = sharding.shard(torch.empty(sharding.whole_shape, device="meta"), self.team).shape
+        self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+        self._mark(name)
+
+    @torch.no_grad()
+    def _initialize(self, name: str, method: Callable[[Tensor], object]) -> None:
+        """Draws the whole parameter on the CPU, so that one seed gives one model at any TP size."""
+        parameter, sharding = self.get_parameter(name), self.shardings[name]
+        if not parameter.is_meta:
+            whole = torch.empty(sharding.whole_shape, dtype=parameter.dtype, device="cpu")
+            method(whole)
+            parameter.copy_(sharding.shard(whole, self.team))
+
+    def _copy_from(self, whole: nn.Module, device: Any) -> Self:
+        """Fills a module that was built on the meta device, which draws no random numbers."""
+        for name, sharding in self.shardings.items():
+            source = getattr(whole, name)
+            shard = sharding.shard(source.detach(), self.team)
+            shard = shard.to(device or source.device, self.get_parameter(name).dtype, copy=True)
+            setattr(self, name, nn.Parameter(shard, source.requires_grad))
+        self._mark(*self.shardings)
+        return self.train(whole.training)
+
+    def _copy_to(self, whole: nn.Module) -> None:
+        for name, sharding in self.shardings.items():
+            shard = getattr(self, name)
+            gathered = sharding.gather(shard.detach(), self.team)
+            setattr(whole, name, nn.Parameter(gathered, shard.requires_grad))
+        whole.train(self.training)
+
+    def _mark(self, *names: str) -> None:
+        """Megatron's attributes. `sequence_parallel` stays unset, or it would sum twice."""
+        for name in names:
+            if (parameter := self._parameters.get(name)) is not None:
+                dim, blocks = self.shardings[name][1:]
+                vars(parameter).update(
+                    tensor_model_parallel=dim is not None,
+                    partition_dim=-1 if dim is None else dim,
+                    partition_stride=blocks,
+                    allreduce=True,
+                    grad_is_complete=True,
+                )
+
+    # Conversions, copies and `assign=True` make new parameters, which lack the attributes.
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._mark(*self.shardings)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark(*self.shardings)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([_STATE_VERSION, self.team.rank, self.team.size], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Checked in `_load_from_state_dict`, before any parameter is overwritten."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        """Takes this rank's own shards, or the whole parameters of torch's module."""
+        key = f"{prefix}_extra_state"
+        if state_dict.get(key) is not None:
+            self._check_origin(prefix, *state_dict[key].tolist())
+        else:
+            state_dict[key] = None
+            for name, sharding in self.shardings.items():
+                value = state_dict.get(prefix + name)
+                if value is not None and value.shape == sharding.whole_shape:
+                    state_dict[prefix + name] = sharding.shard(value, self.team)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._mark(*self.shardings)
+
+    def _check_origin(self, prefix: str, version: int, *origin: int) -> None:
+        what = prefix.rstrip(".") or type(self).__name__
+        if version > _STATE_VERSION:
+            raise RuntimeError(f"{what} was saved by a newer tp-layers (format {version})")
+        if origin != (self.team.rank, self.team.size):
+            raise RuntimeError(
+                f"{what}: this state dict holds the shards of rank {origin[0]:g} of {origin[1]:g}, "
+                f"but this is rank {self.team.rank} of {self.team.size}"
+            )
+
+    def sharded_state_dict(
+        self,
+        prefix: str = "",
+        sharded_offsets: tuple[tuple[int, int, int], ...] = (),
+        metadata: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """For Megatron's distributed checkpoints, in which the parameters lie as in torch's module."""
+        return {
+            prefix + name: sharding.for_megatron(
+                prefix + name, getattr(self, name), self.team, sharded_offsets, metadata
+            )
+            for name, sharding in self.shardings.items()
+        }
