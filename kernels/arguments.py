@@ -91,7 +91,7 @@ def row_splits(team: Team, rows: int, splits: Sequence[int] | None) -> list[int]
 
 
 def check_output(
-    name: str, output: Tensor, shape: tuple[int, int], input1: Tensor, **others: Tensor | None
+    name: str, output: Tensor, shape: tuple[int, int], input1: Tensor, /, **others: Tensor | None
 ) -> None:
     check_like(name, output, input1, shape)
     if torch.compiler.is_compiling() or type(output) is not Tensor or output.is_meta:

@@ -36,7 +36,9 @@ class Columns:
             whole[first : first + piece.shape[0], self.blocks[rank]] = block
             if weights is not None and product is not None:
                 # All blocks are cut at the same rows, so the first to reach a row starts its sum.
-                weights[rank].multiply(block, rows_like(product, piece, first), None, first in begun)
+                weights[rank].multiply(
+                    block, rows_like(product, piece, first), None, first in begun
+                )
                 begun.add(first)
 
         if self._team.size == 1:

@@ -15,6 +15,10 @@ class BackendUnavailableError(RuntimeError):
     """A backend cannot serve this group or this call. Raised on all ranks together."""
 
 
+class FailedTrialError(BackendUnavailableError):
+    """A vendor's op raised or gave wrong numbers at its first use."""
+
+
 class FallbackWarning(UserWarning):
     """Work went to a slower path than the one that usually takes it."""
 

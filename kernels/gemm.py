@@ -29,7 +29,7 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 @functools.cache
-def _cpu_must_widen(dtype: torch.dtype) -> bool:
+def cpu_must_widen(dtype: torch.dtype) -> bool:
     """Without instructions for a 16-bit dtype, torch.mm is 5 to 100 times slower than fp32."""
     if dtype not in LOW_PRECISION:
         return False
@@ -42,7 +42,7 @@ def _takes_native_route(operand: Tensor, rows: int) -> bool:
     if not native.handles(operand):
         return False
     if operand.dtype != torch.float32:
-        return _cpu_must_widen(operand.dtype)
+        return cpu_must_widen(operand.dtype)
     # torch's BLAS is at its best on Intel and Arm; on other x86 CPUs MKL takes slow kernels.
     lib = native.lib
     return rows >= _FEWEST_FP32_ROWS and not lib.INTEL and lib.instruction_set() != "portable"
@@ -107,7 +107,7 @@ def matmul(
     """out[m, n] = a[m, k] b[k, n] + bias[n], or out += a b. `out` may have another dtype."""
     if _takes_native_route(a, a.shape[0]) and _is_writable_natively(a, out):
         _native_matmul(a, b, out, bias, accumulate)
-    elif a.is_cpu and _cpu_must_widen(a.dtype):
+    elif a.is_cpu and cpu_must_widen(a.dtype):
         _matmul_in_tiles(a, b, out, bias, accumulate, torch.float32)
     elif out.dtype == a.dtype:
         _torch_matmul(a, b, out, bias, accumulate)
@@ -167,7 +167,7 @@ class Weight:
         return packed
 
     def _pack_for_onednn(self, piece_rows: int) -> Tensor | None:
-        if self.matrix.dtype == torch.float64 or _cpu_must_widen(self.matrix.dtype):
+        if self.matrix.dtype == torch.float64 or cpu_must_widen(self.matrix.dtype):
             return None
         try:
             return torch.ops.mkldnn._reorder_linear_weight(self.matrix.T.contiguous(), piece_rows)

@@ -22,6 +22,8 @@ from tp_layers.kernels.errors import (
 )
 from tp_layers.kernels.wire import Wire, shorten
 
+_Opened = Backend | BackendUnavailableError
+
 _calls: Counter[tuple[str, str]] = Counter()
 _calls_lock = threading.Lock()
 
@@ -32,12 +34,20 @@ def stats() -> dict[tuple[str, str], int]:
         return dict(_calls)
 
 
+def busiest_backend(since: dict[tuple[str, str], int] | None = None) -> str | None:
+    """The backend that has taken most calls, perhaps since an earlier `stats()`."""
+    calls: Counter[str] = Counter()
+    for (_, backend), count in (Counter(stats()) - Counter(since)).items():
+        calls[backend] += count
+    return calls.most_common(1)[0][0] if calls else None
+
+
 class Link:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.wire = Wire(group)
         self._process = os.getpid()
         self._lock = threading.Lock()  # a group serves one call at a time
-        self._opened: dict[tuple[type[Backend], torch.device], Backend | str] = {}
+        self._opened: dict[tuple[type[Backend], torch.device], _Opened] = {}
         self._device: torch.device | None = None  # of the latest call
         self._failure: str | None = None
 
@@ -78,7 +88,7 @@ class Link:
                 if not isinstance(failure, Exception):
                     raise
 
-    def open(self, kind: type[Backend], device: torch.device) -> Backend | str:
+    def open(self, kind: type[Backend], device: torch.device) -> _Opened:
         """The backend, or why it cannot serve this group. All ranks get the same answer."""
         if (opened := self._opened.get((kind, device))) is not None:
             return opened
@@ -91,7 +101,7 @@ class Link:
             if not kind.trusted:
                 put_on_trial(opened)
         except BackendUnavailableError as error:
-            opened = str(error)
+            opened = type(error)(str(error))  # without the traceback, which holds the group
         self._opened[kind, device] = opened
         return opened
 
@@ -122,13 +132,13 @@ class Link:
         kinds = list(backends().values())
         if forced is not None:
             kind = backend_named(forced)
-            if kind.device_types is not None and device.type not in kind.device_types:
+            if not kind.runs_on(device):
                 raise BackendUnavailableError(f"backend {forced} does not run on {device.type}")
             if _implements(kind, call):
                 kinds = [kind]
         passed_over = []
         for kind in kinds:
-            if not _implements(kind, call) or device.type not in (kind.device_types or [device.type]):
+            if not _implements(kind, call) or not kind.runs_on(device):
                 continue
             try:
                 backend = self.open(kind, device)
@@ -136,7 +146,7 @@ class Link:
                 raise
             except CommunicationError as error:
                 raise CommunicationError(f"{call.op}: {error}") from None
-            reason = backend if isinstance(backend, str) else backend.why_declined(call)
+            reason = backend.why_declined(call) if isinstance(backend, Backend) else str(backend)
             if reason is None:
                 assert isinstance(backend, Backend)
                 for name, why in passed_over:

@@ -50,7 +50,12 @@ def all_gather_matmul(
 
 @custom_op("out", flops=lambda input, weight, *_: _flops(input, weight))
 def matmul_reduce_scatter(
-    input: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None, splits: Sequence[int], team: str
+    input: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    bias: Tensor | None,
+    splits: Sequence[int],
+    team: str,
 ) -> None:
     factor = Weight(weight, input.shape[0])
     team_named(team).run(
@@ -121,7 +126,9 @@ def all_gather_weight_grad(
     gradient.finish()
 
 
-def _row_grads_flops(shard: Size, weight: Size, input: Size, grad_input: Size | None, *_: object) -> int:
+def _row_grads_flops(
+    shard: Size, weight: Size, input: Size, grad_input: Size | None, *_: object
+) -> int:
     return _flops(input, weight) * (1 if grad_input is None else 2)
 
 

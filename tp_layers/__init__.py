@@ -1,7 +1,8 @@
 """Tensor-parallel layers whose communication hides behind computation."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tp_layers.lazy import lazy_names
 
 if TYPE_CHECKING:
     from tp_layers.collectives import gather_sequence, split_sequence
@@ -24,18 +25,14 @@ __all__ = [
     "sum_replicated_grads",
 ]
 
-_HOMES = ("kernels", "collectives", "functional", "gradients", "linear", "lstm")
-
-
-def __getattr__(name: str) -> Any:
-    """Imports on first use, so that `tp-layers --help` does not wait for torch."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for home in _HOMES:
-        names = vars(importlib.import_module(f"{__name__}.{home}"))
-        globals().update({key: names[key] for key in __all__ if key in names})
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "collectives": ("gather_sequence", "split_sequence"),
+        "functional": ("column_parallel_linear", "row_parallel_linear"),
+        "gradients": ("clip_grad_norm_", "sum_replicated_grads"),
+        "kernels": ("stats",),
+        "linear": ("ColumnParallelLinear", "RowParallelLinear"),
+        "lstm": ("SequenceParallelLSTM",),
+    },
+)

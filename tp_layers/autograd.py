@@ -43,7 +43,9 @@ def as_rows(tensor: Tensor) -> Tensor:
 def first_order_only() -> None:
     # once_differentiable would stay silent, and wrong, when δY itself needs no gradient.
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise RuntimeError("tp-layers has no second derivatives: backward ran with create_graph=True")
+        raise RuntimeError(
+            "tp-layers has no second derivatives: backward ran with create_graph=True"
+        )
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -64,9 +66,7 @@ def _gradient_buffer(plan: Plan, weight: Tensor) -> tuple[Tensor, bool]:
     return (weight.new_empty(weight.shape), False) if plan.sink is None else plan.sink.open()
 
 
-def _sum_of_products(
-    plan: Plan, whole: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
+def _sum_of_products(plan: Plan, whole: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Σ whole weight + bias over the ranks: Row's forward, and Column's input gradient."""
     team, shape = plan.team, [*whole.shape[:-1], weight.shape[1]]
     if team is not None and plan.sequence_parallel:
@@ -96,7 +96,12 @@ def _gathered_product(
 class ColumnLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, seq_len: int | None
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        plan: Plan,
+        seq_len: int | None,
     ) -> Tensor:
         """`seq_len` is the whole length with sequence parallelism, and None without."""
         leading = input.shape[:-1] if seq_len is None else (seq_len, *input.shape[1:-1])

@@ -80,7 +80,9 @@ class _Move(torch.autograd.Function):
     """A move and its adjoint. `total` is the whole size of the sharded dimension."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, move: _Mover, adjoint: _Mover, team: Team, total: int) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, move: _Mover, adjoint: _Mover, team: Team, total: int
+    ) -> Tensor:
         ctx.adjoint, ctx.team, ctx.total = adjoint, team, total
         return move(x, team, total)
 

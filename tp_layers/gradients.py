@@ -44,7 +44,9 @@ def sum_replicated_grads(
     if not partial or team.size == 1:
         return
     dtype = _wide_dtype(partial)
-    grads = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten().to(dtype) for p in partial]
+    grads = [
+        (torch.zeros_like(p) if p.grad is None else p.grad).flatten().to(dtype) for p in partial
+    ]
     used = grads[0].new_tensor([p.grad is not None for p in partial])
     *sums, users = all_reduce(torch.cat([*grads, used]), team).split([*map(len, grads), len(used)])
     for parameter, total, count in zip(partial, sums, users, strict=True):

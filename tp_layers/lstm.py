@@ -128,7 +128,9 @@ class SequenceParallelLSTM(ShardedModule):
 
     def _forward_packed(self, input: PackedSequence, hx: State | None) -> tuple[Any, State]:
         if self.sequence_parallel and self.team.size > 1:
-            problem = "a PackedSequence is whole: pass lengths=, or build with sequence_parallel=False"
+            problem = (
+                "a PackedSequence is whole: pass lengths=, or build with sequence_parallel=False"
+            )
             raise self.team.refuse(TypeError(problem))
         x, lengths = pad_packed_sequence(input)
         y, state = self._forward(x, hx, lengths, None)
@@ -156,7 +158,12 @@ class SequenceParallelLSTM(ShardedModule):
         for layer in range(self.num_layers):
             if layer and self.training and self.dropout:
                 # Drawn for the whole sequence, so that one seed gives one mask at any TP size.
-                x = x * nn.functional.dropout(x.new_ones(steps, *x.shape[1:]), self.dropout)[own_steps]
+                x = (
+                    x
+                    * nn.functional.dropout(x.new_ones(steps, *x.shape[1:]), self.dropout)[
+                        own_steps
+                    ]
+                )
             rows = slice(layer * (1 + self.bidirectional), (layer + 1) * (1 + self.bidirectional))
             y, h, c = zip(*self._layer(layer, x, h0[rows], c0[rows], padded, steps), strict=True)
             x = _joined(y, dim=2)
@@ -174,7 +181,9 @@ class SequenceParallelLSTM(ShardedModule):
             return [getattr(self, f"{name}_{suffix}") for suffix in suffixes]
 
         if padded is None and self._has_whole_layer_op(x):
-            weights = [autocast(getattr(self, n)) for n in self.shardings if n.endswith(suffixes[0])]
+            weights = [
+                autocast(getattr(self, n)) for n in self.shardings if n.endswith(suffixes[0])
+            ]
             y, h, c = torch.lstm(x, (h0, c0), weights, True, 1, 0.0, True, False, False)
             return [(y, h[0], c[0])]
 

@@ -40,7 +40,9 @@ class Recurrence(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         hidden = c0.shape[1]
         own_c0 = c0[:, team.own(hidden)]
-        trace = recurrence.run(projected, w_hh, w_hr, h0, own_c0, padded, _FORGET, reverse, team.name)
+        trace = recurrence.run(
+            projected, w_hh, w_hr, h0, own_c0, padded, _FORGET, reverse, team.name
+        )
         ctx.save_for_backward(w_hh, w_hr, padded, *trace)
         ctx.reverse, ctx.team, ctx.sequence_parallel = reverse, team, sequence_parallel
 
@@ -67,7 +69,9 @@ class Recurrence(torch.autograd.Function):
         dgates = torch.empty_like(gates)
         dh_whole = None if w_hr is None else h.new_empty(steps, *dh_n.shape)
         inputs = gates, w_hh, w_hr, c, tanh_c, padded, dy
-        recurrence.lstm_steps_grad(*inputs, dh, dc, dgates, dh_whole, _FORGET, ctx.reverse, team.name)
+        recurrence.lstm_steps_grad(
+            *inputs, dh, dc, dgates, dh_whole, _FORGET, ctx.reverse, team.name
+        )
 
         dw_hh = dw_hr = None
         if needs[1]:

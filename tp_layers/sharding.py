@@ -22,7 +22,9 @@ class Sharding(NamedTuple):
             return whole
         own = team.own(self.whole_shape[self.dim] // self.blocks)
         parts = whole.tensor_split(self.blocks, self.dim)
-        return torch.cat([p.narrow(self.dim, own.start, own.stop - own.start) for p in parts], self.dim)
+        return torch.cat(
+            [p.narrow(self.dim, own.start, own.stop - own.start) for p in parts], self.dim
+        )
 
     def gather(self, shard: Tensor, team: Team) -> Tensor:
         if self.dim is None:
@@ -54,7 +56,9 @@ class Sharding(NamedTuple):
         block = self.whole_shape[dim] // self.blocks
         first = 0 if self.dim is None else team.own(block).start
 
-        def describe(key: str, data: Tensor, replica_id: Any, flattened_range: Any = None) -> list[Any]:
+        def describe(
+            key: str, data: Tensor, replica_id: Any, flattened_range: Any = None
+        ) -> list[Any]:
             if flattened_range is not None:
                 raise NotImplementedError("use the optimizer's fully_reshardable checkpoint format")
             pieces = []
@@ -77,4 +81,6 @@ class Sharding(NamedTuple):
             return pieces
 
         replica_id = (0, team.rank if self.dim is None else 0, replicas.rank())
-        return ShardedTensorFactory(key, shard, describe, lambda got: torch.cat(got, dim), replica_id)
+        return ShardedTensorFactory(
+            key, shard, describe, lambda got: torch.cat(got, dim), replica_id
+        )

@@ -54,6 +54,10 @@ class Backend(ABC):
         self.wire, self.device = wire, device
 
     @classmethod
+    def runs_on(cls, device: torch.device) -> bool:
+        return cls.device_types is None or device.type in cls.device_types
+
+    @classmethod
     def why_unavailable(cls) -> str | None:
         """What this process lacks. One rank's reason rules the backend out for all."""
         return None

@@ -85,6 +85,8 @@ class CudaBackend(Backend):
             host, gpu = places[peer]
             if host != socket.gethostname() or gpu not in visible:
                 return f"the GPU of {self.wire.name(peer)} is hidden, or on another host"
-            if gpu == visible[own] or not torch.cuda.can_device_access_peer(own, visible.index(gpu)):
+            if gpu == visible[own] or not torch.cuda.can_device_access_peer(
+                own, visible.index(gpu)
+            ):
                 return f"no peer access to the GPU of {self.wire.name(peer)}"
         return None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tp_layers.kernels.backends.base import Backend, Call, copying_into
 from tp_layers.kernels.backends.reference import ReferenceBackend
-from tp_layers.kernels.errors import BackendUnavailableError
+from tp_layers.kernels.errors import FailedTrialError
 from tp_layers.kernels.gemm import Weight
 from tp_layers.kernels.quantized import QuantizedWeight
 
@@ -20,7 +20,7 @@ _ROWS, _K, _N = 512, 256, 384  # inside every vendor's limits
 
 
 def put_on_trial(backend: Backend) -> None:
-    """Raises BackendUnavailableError on all ranks if any of them sees a failure."""
+    """Raises FailedTrialError on all ranks if any of them sees a failure."""
     wire = backend.wire
     reference = ReferenceBackend(wire, backend.device)
     for op in FUSED_OPS:
@@ -35,7 +35,7 @@ def put_on_trial(backend: Backend) -> None:
         except Exception as error:
             problem = f"its {op} raised {error!r}"
         if objection := wire.first_objection(f"trying {backend.name}", problem):
-            raise BackendUnavailableError(objection)
+            raise FailedTrialError(objection)
 
 
 def _run(backend: Backend, call: Call) -> list[Tensor]:

@@ -44,7 +44,9 @@ def step(
         c.copy_(state)
         torch.tanh(state, out=tanh_c)
     elif native.handles(gates):
-        _run_natively(native.lib.cell, (projected, recurrent, state, gates, c, tanh_c, h), c, forget)
+        _run_natively(
+            native.lib.cell, (projected, recurrent, state, gates, c, tanh_c, h), c, forget
+        )
     else:
         total = recurrent + projected
         i, f, j, o = split_gates(total, forget)

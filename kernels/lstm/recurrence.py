@@ -46,7 +46,9 @@ def after(states: Tensor, reverse: bool) -> Tensor:
 
 def freeze_padded(gates: Tensor, padded: Tensor, forget: int, closed: float, opened: float) -> None:
     """Sets the gates at padded steps so that the cell passes through."""
-    for gate, value in zip(cell.split_gates(gates, forget), (closed, opened, 0, closed), strict=True):
+    for gate, value in zip(
+        cell.split_gates(gates, forget), (closed, opened, 0, closed), strict=True
+    ):
         gate.masked_fill_(padded, value)
 
 

@@ -1,0 +1,1 @@
+"""`tp-layers bench`: ours beside the unfused forms, interleaved."""

@@ -1,0 +1,1 @@
+"""The conformance cases, which `tp-layers verify` and the test suite share."""

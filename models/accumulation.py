@@ -1,0 +1,57 @@
+"""Megatron's `gradient_accumulation_fusion`: weight gradients go straight into `main_grad`."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class MainGrad:
+    """The gradient sink of one weight."""
+
+    def __init__(self, weight: Any) -> None:
+        self._weight = weight
+        # Read in forward as stock does: offloading may hand backward a weight without it.
+        self._main_grad = getattr(weight, "main_grad", None)
+
+    def open(self) -> tuple[Tensor, bool]:
+        weight = self._weight
+        if hasattr(weight, "__fsdp_param__"):
+            weight.main_grad = weight.get_main_grad()
+            return weight.main_grad, False
+        main_grad = getattr(weight, "main_grad", self._main_grad)
+        if main_grad is None:
+            raise RuntimeError(
+                "gradient_accumulation_fusion needs weight.main_grad: wrap the model in "
+                "Megatron's DistributedDataParallel, or turn the option off"
+            )
+        return main_grad, True
+
+    def close(self, weight: Tensor) -> Tensor | None:
+        if not hasattr(self._weight, "grad_added_to_main_grad"):
+            return None
+        self._weight.grad_added_to_main_grad = True
+        # DDP's hook wants a gradient. It reads it only for a weight that is used elsewhere too.
+        shared = getattr(self._weight, "zero_out_wgrad", False)
+        return torch.zeros_like(weight) if shared else torch.empty_like(weight)
+
+
+def do_without_apex(layers: Any) -> bool:
+    """Makes Megatron's `layers` module accept the fusion. Returns whether it did not before."""
+    if layers._grad_accum_fusion_available:
+        return False
+    layers._grad_accum_fusion_available = True
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=_accumulate, wgrad_gemm_accum_fp16=_accumulate
+    )
+    return True
+
+
+def _accumulate(input: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
+    """For layers that run stock's forward. In plain torch, so that stock owes our kernels nothing."""
+    input, grad_output = input.flatten(0, -2), grad_output.flatten(0, -2)
+    if main_grad.dtype == input.dtype:
+        main_grad.addmm_(grad_output.T, input)
+    else:
+        main_grad += grad_output.T @ input

@@ -1,0 +1,31 @@
+"""Building a language model on this rank."""
+
+import torch
+from megatron.core.tensor_parallel import layers
+
+from tp_layers.kernels.team import team_of
+from tp_layers.models import accumulation, norm_fix
+from tp_layers.models.config import ModelConfig
+from tp_layers.models.language_model import Runtime
+from tp_layers.models.recurrent import RecurrentModel
+from tp_layers.models.transformer import Transformer
+from tp_layers.models.weights import Source, load_weights, random_weights
+
+LanguageModel = Transformer | RecurrentModel
+
+
+def build_model(
+    config: ModelConfig, runtime: Runtime, device: torch.device, weights: Source | int | None
+) -> LanguageModel:
+    """`weights` is where they come from, or a seed, or None if the caller will set them."""
+    # Stock layers need both too, on an accelerator.
+    norm_fix.install("recipes")
+    accumulation.do_without_apex(layers)
+    model = (RecurrentModel if config.kind == "lstm" else Transformer)(config, runtime)
+    model.to(device, runtime.dtype)
+    team = team_of(None)
+    if isinstance(weights, int):
+        weights = random_weights(model, team, weights)
+    if weights is not None:
+        load_weights(model, team, weights)
+    return model

@@ -1,0 +1,110 @@
+"""Megatron on a CPU.
+
+Megatron names CUDA in hundreds of places. Changing torch to suit them would break torch.compile
+and mislead every other library in the process. So Megatron's own modules are rewritten as they
+load: the string "cuda" becomes "cpu", and the name `cuda` becomes `cuda_on_cpu`, under which
+torch gains a stand-in and tensors and modules gain a method that does nothing. Nothing that
+torch already has is changed.
+"""
+
+import importlib.util
+import logging
+import re
+import sys
+from pathlib import Path
+from types import CodeType
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+
+from tp_layers.models import accumulation, cuda_on_cpu, norm_fix
+from tp_layers.models.import_hooks import after_import, rewrite_imports
+
+_NAMES = {"cuda": "cuda_on_cpu", "torch.cuda": "torch.cuda_on_cpu"}
+_DEVICE = re.compile(r"cuda(:\d*)?")
+_TENSOR_TYPE = re.compile(r"torch\.cuda\.(\w+Tensor)")
+_TRITON = ("", ".language", ".language.extra", ".runtime", ".tools", ".tools.tensor_descriptor")
+
+_enabled = False
+
+
+def enable_megatron_on_cpu() -> None:
+    """Lets Megatron, stock or patched, run on CPU ranks over gloo. Call it before importing it."""
+    global _enabled
+    if _enabled:
+        return
+    if "megatron.core" in sys.modules:
+        raise RuntimeError("call enable_megatron_on_cpu() before megatron.core is imported")
+    _enabled = True
+
+    sys.modules["torch.cuda_on_cpu"] = cuda_on_cpu
+    vars(torch)["cuda_on_cpu"] = cuda_on_cpu
+    for owner in (torch.Tensor, torch.nn.Module):
+        owner.cuda_on_cpu = lambda self, *args, **kwargs: self  # type: ignore[union-attr]
+    if importlib.util.find_spec("triton") is None:  # newer releases import it unguarded
+        for suffix in _TRITON:
+            _NAMES[f"triton{suffix}"] = f"triton_on_cpu{suffix}"
+            sys.modules[f"triton_on_cpu{suffix}"] = MagicMock(__version__="0.0.0", __spec__=None)
+    rewrite_imports(lambda name, _: name.partition(".")[0] == "megatron", for_cpu)
+
+    after_import("megatron.core.jit", _keep_eager)
+    after_import("megatron.core.tensor_parallel.layers", accumulation.do_without_apex)
+    after_import("megatron.core.tensor_parallel.mappings", _list_split_sizes)
+    after_import("megatron.core.transformer.torch_norm", lambda _: norm_fix.install("cpu"))
+    after_import("megatron.core.transformer.moe.moe_utils", _define_missing_gemm)
+    after_import("megatron.legacy.fused_kernels", _build_no_kernels)
+    # The CPU's generator stands in for the GPU's, so it does change within that context.
+    logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )
+
+
+def is_enabled() -> bool:
+    return _enabled
+
+
+def include_scripts(folder: Path) -> None:
+    """Treats the modules directly in `folder` as Megatron's own: pretrain_gpt.py imports some."""
+    rewrite_imports(lambda _, file: Path(file).parent == folder, for_cpu)
+
+
+def for_cpu(code: CodeType) -> CodeType:
+    names = tuple(_NAMES.get(name, name) for name in code.co_names)
+    return code.replace(co_names=names, co_consts=tuple(map(_constant_for_cpu, code.co_consts)))
+
+
+def _constant_for_cpu(value: object) -> object:
+    if isinstance(value, CodeType):
+        return for_cpu(value)
+    if isinstance(value, tuple | frozenset):
+        return type(value)(map(_constant_for_cpu, value))
+    if isinstance(value, str) and _DEVICE.fullmatch(value):
+        return value.replace("cuda", "cpu")
+    if isinstance(value, str) and (match := _TENSOR_TYPE.fullmatch(value)):
+        return f"torch.{match[1]}"
+    return value
+
+
+def _keep_eager(jit: Any) -> None:
+    """Megatron's small fusions would each need a C++ compiler and seconds to build."""
+    jit.jit_fuser = lambda function: function
+    jit.enable_jit_fuser = lambda: None
+
+
+def _list_split_sizes(mappings: Any) -> None:
+    """The MoE dispatcher turns its split sizes into arrays only as it copies them off a GPU."""
+    stock = mappings._AllToAll.forward
+
+    def forward(ctx: Any, group: Any, input: torch.Tensor, *rest: Any) -> torch.Tensor:
+        return stock(ctx, group, input, *(r.tolist() if torch.is_tensor(r) else r for r in rest))
+
+    mappings._AllToAll.forward = staticmethod(forward)
+
+
+def _define_missing_gemm(moe_utils: Any) -> None:
+    vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+def _build_no_kernels(fused_kernels: Any) -> None:
+    fused_kernels.load = lambda args: None

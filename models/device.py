@@ -1,0 +1,44 @@
+"""Choosing the device, and getting Megatron ready for it."""
+
+import importlib
+import os
+import platform
+
+import torch
+
+DISTRIBUTED_BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
+
+
+def best_device_type() -> str:
+    """torch loads torch_npu by itself where it is installed."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    known = accelerator is not None and accelerator.type in DISTRIBUTED_BACKENDS
+    return accelerator.type if accelerator is not None and known else "cpu"
+
+
+def claim_device(device_type: str) -> torch.device:
+    """This rank's device, made the current one."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", "0"))
+    torch.accelerator.set_device_index(index)
+    return torch.device(device_type, index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_name(device)
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+    return (
+        f"{torch.get_num_threads()} thread(s) of {name} ({torch.backends.cpu.get_cpu_capability()})"
+    )
+
+
+def prepare_megatron(device_type: str) -> None:
+    """Call before Megatron is imported."""
+    if device_type == "cpu":
+        from tp_layers.models.cpu import enable_megatron_on_cpu
+
+        enable_megatron_on_cpu()
+    elif device_type == "npu":
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")  # maps torch.cuda and NCCL

@@ -1,0 +1,83 @@
+"""Moves the rest of a step's tensor-parallel collectives from gloo to our transports.
+
+They are those of the embedding, the cross-entropy, the replicated gradients and the gradient
+norm. NCCL and HCCL keep theirs: they are as fast as anything that we could put in their place.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tp_layers import collectives
+from tp_layers.kernels.arguments import DTYPES
+from tp_layers.kernels.team import Team, default_group, team_of
+from tp_layers.models.linears import Options
+
+_ALL_REDUCING = (
+    "tensor_parallel.mappings",
+    "tensor_parallel.cross_entropy",
+    "distributed.finalize_model_grads",
+    "optimizer.clip_grads",
+)
+
+
+class _Except:
+    """A module, but for some names. Megatron spells out `torch.distributed.all_reduce`."""
+
+    def __init__(self, module: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def replacements(options: Options) -> list[tuple[Any, str, Any]]:
+    """(Megatron module, global name, new value)"""
+
+    def team_for(tensor: Tensor, group: Any, extras: dict[str, Any]) -> Team | None:
+        """Ours, if the call is a plain blocking one among the tensor-parallel ranks."""
+        ranks = dist.get_process_group_ranks
+        if extras or group is None or not tensor.is_cpu or tensor.dtype not in DTYPES:
+            return None
+        own = default_group()
+        if own is None or (group is not own and ranks(group) != ranks(own)):
+            return None
+        return team_of(own, options.backend, options.chunks)
+
+    def all_reduce(
+        tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, **extras: Any
+    ) -> Any:
+        team = team_for(tensor, group, extras)
+        if team is None or op not in (dist.ReduceOp.SUM, dist.ReduceOp.MAX):
+            return dist.all_reduce(tensor, op, group, **extras)
+        data = tensor.detach()
+        if op == dist.ReduceOp.SUM:
+            data.copy_(collectives.all_reduce(data, team))
+        else:
+            data.copy_(collectives.gather_rows(data[None], team, team.size).amax(0))
+        return None
+
+    def moving(stock: Callable[..., Any], move: Callable[[Tensor, Team, int], Tensor]) -> Any:
+        def collective(output: Tensor, input: Tensor, group: Any = None, **extras: Any) -> Any:
+            if (team := team_for(input, group, extras)) is None:
+                return stock(output, input, group=group, **extras)
+            output.detach().copy_(move(input.detach(), team, max(len(output), len(input))))
+            return None
+
+        return collective
+
+    modules = [importlib.import_module(f"megatron.core.{name}") for name in _ALL_REDUCING]
+    routed = _Except(torch, distributed=_Except(dist, all_reduce=all_reduce))
+    moves = {
+        "dist_all_gather_func": collectives.gather_rows,
+        "dist_reduce_scatter_func": collectives.reduce_scatter_rows,
+    }
+    mappings = modules[0]
+    return [
+        *((module, "torch", routed) for module in modules),
+        *((mappings, name, moving(getattr(mappings, name), move)) for name, move in moves.items()),
+    ]

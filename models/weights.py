@@ -1,0 +1,115 @@
+"""A language model's weights as whole tensors, under names that no layout changes.
+
+Checkpoints, Hugging Face models and random initialisation all meet the ranks' shards here.
+A transformer's names, with N for the layer:
+
+    embedding.weight   positions.weight   output.weight   final_norm.*
+    layers.N.{attention_norm, qkv, attention_out, mlp_norm, mlp_in, mlp_out}.*
+
+qkv's rows go by query group, each holding its query heads, its key and its value. A llama's
+mlp_in is the gate above the up projection. An LSTM's names are embedding.weight, head.*, and
+nn.LSTM's under `lstm.`.
+"""
+
+import math
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tp_layers.kernels.team import Team
+from tp_layers.models.config import ModelConfig
+from tp_layers.module import ShardedModule
+from tp_layers.sharding import Sharding
+
+Source = Callable[[str], Tensor]  # a whole tensor by name
+BY_VOCABULARY = ("embedding.weight", "output.weight", "head.weight", "head.bias")
+
+_RENAMED = {
+    "embedding.word_embeddings.": "embedding.",
+    "embedding.position_embeddings.": "positions.",
+    "output_layer.": "output.",
+    "decoder.final_layernorm.": "final_norm.",
+    "decoder.layers.": "layers.",
+    "input_layernorm.": "attention_norm.",
+    "self_attention.linear_qkv.": "qkv.",
+    "self_attention.linear_proj.": "attention_out.",
+    "pre_mlp_layernorm.": "mlp_norm.",
+    "mlp.linear_fc1.": "mlp_in.",
+    "mlp.linear_fc2.": "mlp_out.",
+}
+
+
+class Shard(NamedTuple):
+    name: str
+    parameter: nn.Parameter
+    sharding: Sharding  # of the whole with its vocabulary padded
+
+    def cut(self, whole: Tensor, team: Team) -> Tensor:
+        """This rank's part of a whole tensor without padding."""
+        padded = self.sharding.whole_shape
+        if self.name in BY_VOCABULARY and len(whole) < padded[0]:
+            whole = torch.cat([whole, whole.new_zeros(padded[0] - len(whole), *whole.shape[1:])])
+        if whole.shape != padded:
+            raise ValueError(f"{self.name} has shape {list(whole.shape)}, not {list(padded)}")
+        return self.sharding.shard(whole, team)
+
+
+def shards_of(model: Any, team: Team) -> list[Shard]:
+    shards = []
+    for local_name, parameter in model.named_parameters():
+        name = _stable_name(model, local_name)
+        owner_name, _, attribute = local_name.rpartition(".")
+        owner = model.get_submodule(owner_name)
+        if isinstance(owner, ShardedModule):
+            sharding = owner.shardings[attribute]
+        elif getattr(parameter, "tensor_model_parallel", False):
+            shape = list(parameter.shape)
+            shape[parameter.partition_dim] *= team.size
+            blocks = 2 if ".mlp_in." in name and model.shape.kind == "llama" else 1
+            sharding = Sharding(tuple(shape), parameter.partition_dim, blocks)
+        else:
+            sharding = Sharding(tuple(parameter.shape), None)
+        shards.append(Shard(name, parameter, sharding))
+    return shards
+
+
+def _stable_name(model: Any, name: str) -> str:
+    for megatrons, ours in _RENAMED.items():
+        name = name.replace(megatrons, ours)
+    if match := re.match(r"layers\.(\d+)", name):  # numbered within the pipeline stage
+        layer = model.decoder.layers[int(match[1])].layer_number - 1
+        name = f"layers.{layer}{name[match.end() :]}"
+    return "embedding.weight" if name == "output.weight" and model.shape.tied else name
+
+
+@torch.no_grad()
+def load_weights(model: Any, team: Team, source: Source) -> None:
+    for shard in shards_of(model, team):
+        shard.parameter.copy_(shard.cut(source(shard.name), team))
+
+
+def random_weights(model: Any, team: Team, seed: int) -> Source:
+    """Each tensor from a seed of its own, so that a seed gives one model at any TP and PP size."""
+    config: ModelConfig = model.shape
+    shapes = {shard.name: shard.sharding.whole_shape for shard in shards_of(model, team)}
+
+    def draw(name: str) -> Tensor:
+        shape = shapes[name]
+        whole = torch.empty(config.vocab_size if name in BY_VOCABULARY else shape[0], *shape[1:])
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        if config.kind == "lstm":  # as torch's modules do
+            if name == "embedding.weight":
+                return whole.normal_(generator=generator)
+            bound = 1 / math.sqrt(config.width)
+            return whole.uniform_(-bound, bound, generator=generator)
+        if whole.dim() == 1:
+            return whole.fill_(name.endswith("norm.weight"))
+        # GPT-2's: what adds to the residual stream shrinks with the depth.
+        std = 0.02 / math.sqrt(2 * config.layers) if name.endswith("_out.weight") else 0.02
+        return whole.normal_(std=std, generator=generator)
+
+    return draw

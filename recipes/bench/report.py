@@ -1,0 +1,102 @@
+"""Measurements as rows, and rows as a table and a plot."""
+
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from tp_layers.recipes.bench.timing import Measurement
+
+Row = dict[str, Any]
+
+BASELINES = ("torch", "torch-fp32", "dtensor", "collective", "serial")
+_NOISE = 1.02  # an unfused time this close to the GEMM's leaves nothing to hide
+LEGEND = """\
+Speed-ups are over: torch = torch's collectives and matmuls (stock Megatron for a step, nn.LSTM for
+an LSTM); collective = torch's collectives with our GEMM; serial = our transport and GEMM, unfused.
+/gemm is our time over that with no communication. hidden = 1 − (ours − gemm) / (serial − gemm).
+MiB is the growth of memory at a call's peak, ours/torch."""
+
+
+def summarize(results: dict[str, Measurement], **labels: Any) -> Row:
+    ours, gemm, serial = results["ours"], results.get("gemm"), results.get("serial")
+    hidden = None
+    if gemm and serial and serial.over(gemm) > _NOISE:
+        hidden = 1 - (ours.over(gemm) - 1) / (serial.over(gemm) - 1)
+    return {
+        **labels,
+        "seconds": {name: result.seconds for name, result in results.items()},
+        "rounds": {name: len(result.samples) for name, result in results.items()},
+        "peak_bytes": {name: result.peak_bytes for name, result in results.items()},
+        "speedup": {name: results[name].over(ours) for name in BASELINES if name in results},
+        "over_gemm": gemm and ours.over(gemm),
+        "hidden": hidden,
+    }
+
+
+def heading() -> str:
+    return _line("case", "shape", "dtype", "backend", "ms", *BASELINES, "/gemm", "hidden", "MiB")
+
+
+def line(row: Row) -> str:
+    peaks = (row["peak_bytes"].get(name) for name in ("ours", "torch"))
+    return _line(
+        *(row[key] for key in ("case", "shape", "dtype", "backend")),
+        f"{1e3 * row['seconds']['ours']:.3f}",
+        *(_ratio(row["speedup"].get(name)) for name in BASELINES),
+        _ratio(row["over_gemm"]),
+        "-" if row["hidden"] is None else f"{row['hidden']:.0%}",
+        "/".join("-" if peak is None else f"{peak / 2**20:.0f}" for peak in peaks),
+    )
+
+
+def mean_lines(rows: list[Row]) -> list[str]:
+    """Geometric means over the shapes."""
+
+    def mean(values: list[float | None]) -> str:
+        return "-" if None in values else _ratio(statistics.geometric_mean(filter(None, values)))
+
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["case"], row["dtype"]].append(row)
+    return [
+        _line(
+            *(case, "geometric mean", dtype, "", ""),
+            *(mean([row["speedup"].get(name) for row in group]) for name in BASELINES),
+            mean([row["over_gemm"] for row in group]),
+        )
+        for (case, dtype), group in groups.items()
+        if len(group) > 1
+    ]
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}×"
+
+
+def _line(case: str, shape: str, dtype: str, backend: str, *numbers: str) -> str:
+    return f"{case:22}{shape:16}{dtype:6}{backend:9}" + "".join(f"{n:>11}" for n in numbers)
+
+
+def plot(rows: list[Row], title: str, path: Path) -> None:
+    """Each variant's time as a multiple of ours."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FixedLocator, NullFormatter
+
+    figure = Figure(figsize=(9, 1.6 + 0.28 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    ratios = [{**r["speedup"], "gemm": r["over_gemm"] and 1 / r["over_gemm"]} for r in rows]
+    for name, marker in zip((*BASELINES, "gemm"), "osDv^|", strict=True):
+        if points := [(ratio[name], y) for y, ratio in enumerate(ratios) if ratio.get(name)]:
+            axes.plot(*zip(*points, strict=True), marker, label=name, markeredgewidth=2)
+    axes.axvline(1, color="black", linewidth=1, label="ours")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.xaxis.set_minor_locator(FixedLocator([0.9, 1.1, 1.25, 1.5]))
+    axes.xaxis.set_minor_formatter("{x:g}" if axes.get_xlim()[1] < 4 else NullFormatter())
+    axes.set_yticks(range(len(rows)), [f"{r['case']} {r['shape']} {r['dtype']}" for r in rows])
+    axes.set(xlabel="time as a multiple of ours", ylim=(len(rows) - 0.5, -0.5))
+    axes.grid(which="both", alpha=0.3)
+    figure.suptitle(title)
+    figure.legend(loc="outside lower center", ncols=7)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,100 @@
+"""Timing variants of one computation on all ranks, so that their ratios can be trusted."""
+
+import contextlib
+import ctypes
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+Variant = Callable[[], object]
+
+_SAMPLE_SECONDS = 0.02  # shorter calls are repeated, so that the barrier's skew does not count
+_FEWEST_ROUNDS = 3
+
+
+class Measurement(NamedTuple):
+    samples: list[float]  # seconds a call on the slowest rank, one for each round
+    peak_bytes: float | None  # above what was in use before the call
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    def over(self, other: "Measurement") -> float:
+        """The median of the ratios within a round, which a drifting clock speed cancels out of."""
+        return statistics.median(a / b for a, b in zip(self.samples, other.samples, strict=False))
+
+
+def measure(
+    variants: dict[str, Variant], seconds: float, device: torch.device
+) -> dict[str, Measurement]:
+    """Takes turns in a rotating order. A variant drops out when its share of `seconds` is spent."""
+    results, repeats = {}, {}
+    for name, variant in variants.items():
+        once, peak = _warm_up(variant, device)
+        if once < 1:  # again, now that workspaces and caches exist
+            peak = _warm_up(variant, device)[1]
+            once = _sample(variant, 1, device)
+        repeats[name] = math.ceil(_SAMPLE_SECONDS / once)
+        results[name] = Measurement([], peak)
+    active = list(variants)
+    while active:
+        for name in active:
+            results[name].samples.append(_sample(variants[name], repeats[name], device))
+        active = [
+            name
+            for name in (*active[1:], active[0])
+            if len(samples := results[name].samples) < _FEWEST_ROUNDS
+            or sum(samples) * repeats[name] < seconds / len(variants)
+        ]
+    return results
+
+
+def _sample(variant: Variant, repeats: int, device: torch.device) -> float:
+    dist.barrier()
+    _synchronize(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        variant()
+    _synchronize(device)
+    return _largest((time.perf_counter() - start) / repeats, device)
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+
+
+def _largest(value: float, device: torch.device) -> float:
+    shared = torch.tensor(value, device=device)
+    dist.all_reduce(shared, dist.ReduceOp.MAX)
+    return shared.item()
+
+
+def _warm_up(variant: Variant, device: torch.device) -> tuple[float, float | None]:
+    """One call's time, and the growth of memory at its peak."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        return _sample(variant, 1, device), _largest(module.max_memory_allocated() - before, device)
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)  # or reused heap would hide the growth
+        Path("/proc/self/clear_refs").write_text("5")
+    before = _resident("VmRSS")
+    seconds = _sample(variant, 1, device)
+    growth = _largest(_resident("VmHWM") - before, device)
+    return seconds, None if math.isnan(growth) else max(0, growth)
+
+
+def _resident(key: str) -> float:
+    status = Path("/proc/self/status")
+    match = re.search(rf"{key}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024.0 * int(match[1]) if match else math.nan

@@ -1,0 +1,113 @@
+"""The `tp-layers` command. It imports torch only once the arguments are known to be good."""
+
+import importlib
+import itertools
+import signal
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import tyro
+
+from tp_layers.recipes import commands
+from tp_layers.recipes.errors import UserError, did_you_mean, print_error
+from tp_layers.recipes.recipe import Recipe, load_recipe, presets
+from tp_layers.recipes.run_folder import RunFolder
+
+# name: (arguments, module, function)
+_COMMANDS = {
+    "generate": (commands.Generate, "inference", "generate"),
+    "eval": (commands.Eval, "inference", "evaluate"),
+    "export": (commands.Export, "export", "export"),
+    "prepare": (commands.Prepare, "prepare", "prepare"),
+    "bench": (commands.Bench, "bench.command", "bench"),
+    "verify": (commands.Verify, "verify.command", "verify"),
+}
+_RUN_HELP = "Run a Megatron script with --use-coc: torchrun ... -m tp_layers run SCRIPT [its flags]"
+
+
+def main() -> None:
+    try:
+        sys.exit(_dispatch(*sys.argv[1:]))
+    except UserError as error:
+        print_error(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _dispatch(name: str = "--help", *arguments: str) -> int:
+    if name in ("-h", "--help"):
+        return _print_help()
+    if name == "--version":
+        print(version("tp-layers"))
+        return 0
+    if name == "train":
+        return _train(list(arguments))
+    if name == "run":
+        return _run(*arguments)
+    if name not in _COMMANDS:
+        raise UserError(
+            f"unknown command {name!r}{did_you_mean(name, ['train', 'run', *_COMMANDS])}"
+        )
+    kind, module, function = _COMMANDS[name]
+    command = tyro.cli(kind, args=arguments, prog=f"tp-layers {name}")
+    try:
+        return getattr(importlib.import_module(f"tp_layers.recipes.{module}"), function)(command)
+    except OSError as error:
+        raise UserError(str(error)) from None
+
+
+def _print_help() -> int:
+    summaries = {name: kind.__doc__ for name, (kind, _, _) in _COMMANDS.items()}
+    print("usage: tp-layers COMMAND [--help] ...\n")
+    for name, summary in {"train": commands.Train.__doc__, **summaries, "run": _RUN_HELP}.items():
+        print(f"  {name:9}{summary}")
+    print(f"\npresets: {', '.join(presets())}")
+    return 0
+
+
+def _run(script: str = "--help", *arguments: str) -> int:
+    if script in ("-h", "--help"):
+        print(_RUN_HELP)
+        return 0
+    from tp_layers.recipes.run_script import run_script
+
+    run_script(Path(script), list(arguments))
+    return 0
+
+
+def _train(arguments: list[str]) -> int:
+    def parse(base: Recipe) -> commands.Train:
+        default = commands.Train(**vars(base))
+        return tyro.cli(
+            commands.Train, args=arguments, default=default, prog="tp-layers train RECIPE"
+        )
+
+    if not arguments or arguments[0].startswith("-"):
+        if "-h" in arguments or "--help" in arguments:
+            parse(Recipe())
+        raise UserError(f"train takes a TOML file or a preset first: {', '.join(presets())}")
+    name = arguments.pop(0)
+    command = parse(load_recipe(name))
+    run = (
+        RunFolder(Path(command.out))
+        if command.out
+        else _default_run(Path(name).stem, command.resume)
+    )
+    if command.resume and run.recipe.exists():
+        command = parse(load_recipe(str(run.recipe)))
+    recipe = Recipe(**{key: getattr(command, key) for key in vars(Recipe())})
+    from tp_layers.recipes.train import train
+
+    return train(recipe, run, command.resume)
+
+
+def _default_run(name: str, resume: bool) -> RunFolder:
+    """The first of runs/NAME, runs/NAME-2, ... that is free, or to resume the last that is not."""
+    run = last = RunFolder(Path("runs", name))
+    for number in itertools.count(2):
+        if not run.has_begun():
+            break
+        last, run = run, RunFolder(Path("runs", f"{name}-{number}"))
+    return last if resume else run

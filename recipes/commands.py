@@ -1,0 +1,122 @@
+"""The arguments of each command. Their docstrings are the help text."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tyro.conf import Positional
+
+from tp_layers.recipes.recipe import Recipe
+
+Device = Literal["auto", "cpu", "cuda", "npu"]
+Dtype = Literal["bf16", "fp16", "fp32", "fp64"]
+
+
+@dataclass(frozen=True)
+class Train(Recipe):
+    """Train a GPT, Llama or LSTM: tp-layers train PRESET_OR_TOML [options]"""
+
+    out: str = ""
+    """The run's folder. Default: a new one under runs/."""
+    resume: bool = False
+    """Go on from the run's latest checkpoint, with its saved recipe."""
+
+
+@dataclass(frozen=True)
+class _UsesModel:
+    model: Positional[str]
+    """A run's folder, one of its checkpoints, or a Hugging Face GPT-2 or Llama."""
+    tp: int = 0
+    """Tensor-parallel ranks. Default: torchrun's, else 1."""
+    tokenizer: str = ""
+    """Default: the model's."""
+    device: Device = "auto"
+
+
+@dataclass(frozen=True)
+class Generate(_UsesModel):
+    """Print a prompt and its continuation."""
+
+    prompt: str = ""
+    tokens: int = 200
+    temperature: float = 0.8
+    """0 is greedy."""
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Eval(_UsesModel):
+    """Print loss, perplexity and bits per byte, as JSON."""
+
+    data: str = ""
+    """As for train. Default: the run's held-out text."""
+    field: str = "text"
+    context: int = 0
+    """Default: the run's, or up to 1024."""
+    batch: int = 4
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a run as a Hugging Face model, or an LSTM as nn.LSTM's state dict."""
+
+    model: Positional[str]
+    """A run's folder, or one of its checkpoints."""
+    out: str = ""
+    """Default: export/ in the run's folder."""
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Tokenize text or JSON Lines into Megatron's .bin/.idx."""
+
+    data: Positional[str]
+    """A file, or a folder of them."""
+    out: str
+    """The prefix of the two files."""
+    tokenizer: str = "bytes"
+    """'bytes', or a Hugging Face tokenizer's name, folder or file."""
+    field: str = "text"
+    """The field of JSON Lines records that holds the text."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Time the fused ops, layers and steps against their unfused forms."""
+
+    suites: Positional[tuple[Literal["ops", "mlp", "lstm", "step"], ...]] = (
+        "ops",
+        "mlp",
+        "lstm",
+        "step",
+    )
+    shapes: tuple[str, ...] = ()
+    """For one suite. ops: MxKxN; mlp: TOKENSxWIDTHxFFN; lstm: STEPSxBATCHxWIDTH; step: CONTEXTxBATCHxWIDTH."""
+    dtypes: tuple[Dtype, ...] = ("bf16",)
+    model: Literal["gpt", "llama", "lstm"] = "gpt"
+    """Of the step suite."""
+    layers: int = 2
+    """Of the step suite."""
+    variants: tuple[str, ...] = ()
+    """Time only these beside ours, such as gemm."""
+    tp: int = 0
+    """Ranks. Default: torchrun's, else 2."""
+    backend: str = ""
+    """Force a backend."""
+    coc_parallel_num: int = 0
+    """Chunks for each rank's rows. 0 means automatic."""
+    seconds: float = 1.5
+    """Time to spend on a case, beyond three rounds."""
+    device: Device = "auto"
+    out: str = "bench"
+    """The folder for bench.json and bench.png."""
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Check every backend against plain PyTorch on this hardware."""
+
+    tp: int = 0
+    """Ranks. Default: torchrun's, else 2, or 1 with a single accelerator."""
+    backend: str = ""
+    """Check only this one, and fail if it is unavailable."""
+    device: Device = "auto"

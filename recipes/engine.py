@@ -1,0 +1,167 @@
+"""One model on Megatron's DDP, schedule and optimizer: a training step, and an evaluation."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from tp_layers.lstm import State
+from tp_layers.models.build import LanguageModel
+from tp_layers.models.language_model import Runtime
+from tp_layers.recipes.batches import PADDING
+from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.recipe import Recipe
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Carry = dict[int, State]  # an LSTM's state after the previous batch, for each micro-batch
+
+
+def runtime_of(recipe: Recipe) -> Runtime:
+    backend = (recipe.coc_backend or None) if recipe.use_coc else "reference"
+    chunks = recipe.coc_parallel_num or None
+    return Runtime(
+        DTYPES[recipe.dtype], recipe.sequence_parallel, recipe.recompute, backend, chunks
+    )
+
+
+def run_batch(
+    module: Any, batch: np.ndarray, micro_batch: int, carry: Carry, train: bool
+) -> Tensor:
+    """Runs this rank's share of `batch`. Summed over all ranks, the result is [loss, labels]."""
+    model = getattr(module, "module", module)
+    device = next(model.parameters()).device
+    if (largest := batch.max()) >= model.shape.vocab_size:
+        raise UserError(
+            f"the corpus holds token {largest}, but the vocabulary has {model.shape.vocab_size}; "
+            "pass the tokenizer that made it as --tokenizer"
+        )
+    copies = parallel_state.get_data_parallel_world_size()
+    share = torch.from_numpy(batch).chunk(copies)[parallel_state.get_data_parallel_rank()]
+    micro_batches = share.to(device).split(micro_batch or len(share))
+    totals = torch.zeros(2, device=device)
+
+    def forward(remaining: Iterator[tuple[int, Tensor]], module: Any) -> tuple[Tensor, Any]:
+        index, window = next(remaining)
+        tokens, labels = window[:, :-1].clamp(min=0), window[:, 1:].clamp(min=0)
+        if model.shape.kind == "lstm":
+            output, (h, c) = module(tokens, labels, carry.get(index))
+            carry[index] = h.detach(), c.detach()
+        else:
+            output = module(tokens, labels)
+
+        def mean_loss(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            counts = window[:, 1:] != PADDING
+            total = torch.where(counts, losses, 0).sum()
+            if parallel_state.get_tensor_model_parallel_rank() == 0:
+                totals.add_(torch.stack([total.detach(), counts.sum()]))
+            return total / losses.numel(), {}
+
+        return output, mean_loss
+
+    get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=enumerate(micro_batches),
+        model=module,
+        num_microbatches=len(micro_batches),
+        seq_length=batch.shape[1] - 1,
+        micro_batch_size=len(micro_batches[0]),
+        forward_only=not train,
+    )
+    return totals
+
+
+@torch.no_grad()
+def evaluate(
+    model: LanguageModel, batches: Iterable[np.ndarray], micro_batch: int
+) -> tuple[float, int]:
+    """The mean loss, and the number of labels."""
+    was_training, carry = model.training, Carry()
+    model.eval()
+    totals = torch.stack([run_batch(model, batch, micro_batch, carry, False) for batch in batches])
+    model.train(was_training)
+    dist.all_reduce(totals)
+    loss, labels = totals.cpu().double().sum(0).tolist()
+    return loss / labels, int(labels)
+
+
+class StepResult(NamedTuple):
+    loss: float
+    grad_norm: float | None  # None when fp16 overflowed and the step was skipped
+    lr: float
+    stop: bool  # some rank asked to
+
+
+class Engine:
+    def __init__(self, model: LanguageModel, recipe: Recipe) -> None:
+        self.model, self.recipe = model, recipe
+        self.carry: Carry = {}
+        self.updates = 0  # steps that were not skipped
+        config = model.config
+        overlap = parallel_state.get_data_parallel_world_size() > 1
+        layout = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, overlap_grad_reduce=overlap
+        )
+        self.ddp = DistributedDataParallel(config, layout, model)
+        self.optimizer = get_megatron_optimizer(_optimizer_config(recipe), [self.ddp])
+        self.precision = getattr(self.optimizer, "chained_optimizers", [self.optimizer])[0]
+        self.adam = self.precision.optimizer
+        if isinstance(self.adam, torch.optim.Adam):  # rather than apex's, which is fused already
+            for group in self.adam.param_groups:
+                group["fused"] = all(p.is_cpu or p.is_cuda for p in group["params"])
+        config.finalize_model_grads_func = finalize_model_grads
+        config.grad_scale_func = self.optimizer.scale_loss
+        config.no_sync_func = self.ddp.no_sync if overlap else None
+        self._schedule = OptimizerParamScheduler(
+            self.optimizer,
+            init_lr=0.0,
+            max_lr=recipe.lr,
+            min_lr=min(recipe.min_lr, recipe.lr),
+            lr_warmup_steps=recipe.warmup,
+            lr_decay_steps=max(recipe.steps, recipe.warmup + 1),
+            lr_decay_style=recipe.decay,
+            start_wd=recipe.weight_decay,
+            end_wd=recipe.weight_decay,
+            wd_incr_steps=recipe.steps,
+            wd_incr_style="constant",
+        )
+
+    def step(self, number: int, batch: np.ndarray, stop: bool = False) -> StepResult:
+        self._schedule.step(number - self._schedule.num_steps)
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        totals = run_batch(self.ddp, batch, self.recipe.micro_batch, self.carry, train=True)
+        updated, grad_norm, _ = self.optimizer.step()
+        self.updates += bool(updated)
+        shared = torch.cat([totals, totals.new_tensor([stop])])
+        dist.all_reduce(shared)
+        loss, labels, stops = shared.tolist()
+        lr = self.adam.param_groups[0]["lr"]
+        return StepResult(loss / labels, float(grad_norm) if updated else None, lr, stops > 0)
+
+
+def _optimizer_config(recipe: Recipe) -> OptimizerConfig:
+    return OptimizerConfig(
+        lr=recipe.lr,
+        min_lr=min(recipe.min_lr, recipe.lr),
+        adam_beta1=recipe.beta1,
+        adam_beta2=recipe.beta2,
+        weight_decay=recipe.weight_decay,
+        clip_grad=recipe.clip or math.inf,  # at 0 Megatron would not compute the norm
+        bf16=recipe.dtype == "bf16",
+        fp16=recipe.dtype == "fp16",
+        params_dtype=DTYPES[recipe.dtype],
+        initial_loss_scale=2.0**16,
+    )

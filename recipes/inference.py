@@ -1,0 +1,100 @@
+"""`tp-layers generate` and `tp-layers eval`."""
+
+import functools
+import json
+import logging
+import math
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tp_layers.recipes.batches import evaluation_batches, split_corpus
+from tp_layers.recipes.commands import Eval, Generate
+from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.launch import launch, ranks_of_torchrun
+from tp_layers.recipes.parallel import start_megatron
+from tp_layers.recipes.recipe import load_recipe
+from tp_layers.recipes.sampling import continue_text
+from tp_layers.recipes.saved_model import SavedModel, open_model
+from tp_layers.recipes.tokenizer import load_tokenizer
+
+
+def generate(command: Generate) -> int:
+    if command.tokens < 0 or not 0 <= command.temperature < math.inf:
+        raise UserError("--tokens and --temperature cannot be negative")
+    return _launch(_generate_on_rank, command)
+
+
+def evaluate(command: Eval) -> int:
+    if command.batch < 1 or command.context < 0:
+        raise UserError("--batch and --context must be positive")
+    return _launch(_evaluate_on_rank, command)
+
+
+def _launch(job: Callable[..., None], command: Generate | Eval) -> int:
+    saved, tp = open_model(command.model), command.tp or ranks_of_torchrun() or 1
+    if problem := saved.config.why_impossible(tp, pp=1):
+        raise UserError(problem)
+    return launch(functools.partial(job, command, saved), tp, command.device)
+
+
+def load_model(saved: SavedModel, device: torch.device) -> Any:
+    """On all ranks, in fp32 on a CPU and in bf16 elsewhere."""
+    start_megatron(device, dist.get_world_size())
+    from tp_layers.models.build import build_model
+    from tp_layers.models.language_model import Runtime
+    from tp_layers.models.patch import patch_megatron
+
+    logging.getLogger("tp_layers").setLevel(logging.WARNING)
+    patch_megatron()
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    model = build_model(
+        saved.config, Runtime(dtype, sequence_parallel=False), device, saved.weights()
+    )
+    return model.eval()
+
+
+def _generate_on_rank(command: Generate, saved: SavedModel, device: torch.device) -> None:
+    tokenizer = load_tokenizer(command.tokenizer or saved.tokenizer)
+    options = command.prompt, command.tokens, command.temperature, command.seed
+    text = continue_text(load_model(saved, device), tokenizer, *options)
+    if dist.get_rank() == 0:
+        print(text)
+
+
+def _evaluate_on_rank(command: Eval, saved: SavedModel, device: torch.device) -> None:
+    recipe = load_recipe(str(saved.run.recipe)) if saved.run else None
+    context = command.context or (recipe.context if recipe else min(saved.config.positions, 1024))
+    if saved.config.kind != "lstm" and context > saved.config.positions:
+        raise UserError(
+            f"--context {context} exceeds the model's {saved.config.positions} positions"
+        )
+    tokenizer = load_tokenizer(command.tokenizer or saved.tokenizer)
+    model = load_model(saved, device)
+    from tp_layers.recipes import corpus, engine
+
+    with tempfile.TemporaryDirectory(prefix="tp-layers-") as folder:
+        if command.data:
+            if (prefix := corpus.indexed_prefix(command.data)) is None:
+                corpus.prepare(command.data, prefix := f"{folder}/tokens", tokenizer, command.field)
+            tokens = corpus.open_tokens(prefix, tokenizer)
+        elif recipe and saved.run:
+            prefix = corpus.indexed_prefix(saved.run.tokens) or corpus.indexed_prefix(recipe.data)
+            tokens = split_corpus(corpus.open_tokens(prefix or recipe.data, tokenizer), recipe)[1]
+        else:
+            raise UserError("a Hugging Face model has no held-out text: pass --data")
+        if len(tokens) < 2:
+            raise UserError(f"{command.data} is too short: it takes two tokens to predict one")
+        lanes = min(command.batch, math.ceil((len(tokens) - 1) / context))
+        loss, labels = engine.evaluate(model, evaluation_batches(tokens, lanes, context), 0)
+        bits_per_byte = loss * labels / math.log(2) / max(1, tokenizer.count_bytes(tokens[1:]))
+    if dist.get_rank() == 0:
+        scores = {
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "bits_per_byte": bits_per_byte,
+        }
+        print(json.dumps({**scores, "tokens": labels}))

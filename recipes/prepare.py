@@ -1,0 +1,24 @@
+"""`tp-layers prepare`."""
+
+import os
+
+from tp_layers.models.device import best_device_type, prepare_megatron
+from tp_layers.recipes.commands import Prepare
+from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.launch import quiet_megatron
+from tp_layers.recipes.tokenizer import load_tokenizer
+
+
+def prepare(command: Prepare) -> int:
+    prefix = command.out.removesuffix(".bin").removesuffix(".idx")
+    if os.path.exists(f"{prefix}.idx"):
+        raise UserError(f"{prefix}.idx exists: remove it, or pass another --out")
+    if not command.data:
+        raise UserError("name the file or folder to prepare")
+    quiet_megatron()
+    prepare_megatron(best_device_type())
+    from tp_layers.recipes import corpus
+
+    count = corpus.prepare(command.data, prefix, load_tokenizer(command.tokenizer), command.field)
+    print(f"wrote {count:,} tokens to {prefix}.bin and {prefix}.idx")
+    return 0

@@ -1,0 +1,211 @@
+"""A recipe: everything that decides a training run, as a TOML file with typed keys."""
+
+import dataclasses
+import math
+import re
+import tomllib
+import typing
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import tomli_w
+
+from tp_layers.models.config import ModelConfig
+from tp_layers.recipes.errors import UserError, did_you_mean
+from tp_layers.recipes.text_files import read_text
+
+FORMAT = 1
+_Config = TypeVar("_Config")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    init_from: str = ""
+    """A Hugging Face GPT-2 or Llama (name or folder), or a run, whose shape and weights to start from."""
+
+    data: str = ""
+    """A text or JSON Lines file, a folder of them, or a .bin/.idx prefix. Default: Python's help texts."""
+    field: str = "text"
+    """The field of JSON Lines records that holds the text."""
+    tokenizer: str = ""
+    """'bytes', or a Hugging Face tokenizer's name, folder or file. Default: init_from's, else bytes."""
+    val_fraction: float = 0.1
+    """The end of the corpus that is held out."""
+
+    steps: int = 2000
+    context: int = 64
+    """Tokens in a sequence; for an LSTM, the steps that gradients flow back through."""
+    batch: int = 12
+    """Sequences in a step, over all data-parallel ranks."""
+    micro_batch: int = 0
+    """Sequences that a rank takes at once, accumulating gradients. 0 means its whole share."""
+    lr: float = 1e-3
+    min_lr: float = 1e-4
+    """Where the decay ends; never above lr."""
+    warmup: int = 100
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    beta1: float = 0.9
+    beta2: float = 0.99
+    weight_decay: float = 0.1
+    clip: float = 1.0
+    """The largest gradient norm; 0 means no clipping."""
+    seed: int = 1337
+
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    tp: int = 1
+    """Tensor-parallel ranks."""
+    pp: int = 1
+    """Pipeline stages."""
+    dp: int = 0
+    """Data-parallel copies. 0 means as many as torchrun's ranks allow, else 1."""
+    sequence_parallel: bool = True
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Which of a transformer's activations backward computes again."""
+    use_coc: bool = True
+    """Fuse the collectives. Off: stock Megatron layers, or for an LSTM the reference backend."""
+    coc_backend: str = ""
+    """Force a backend."""
+    coc_parallel_num: int = 0
+    """Chunks for each rank's rows. 0 means automatic."""
+
+    eval_every: int = 250
+    """0 means only at the last step."""
+    eval_batches: int = 20
+    """Batches of an evaluation before the last step, which reads 10 times as many."""
+    save_every: int = 500
+    """0 means only at the last step."""
+    keep: int = 2
+    """Checkpoints to keep."""
+    sample_tokens: int = 200
+    """Tokens to generate at the end."""
+    tensorboard: bool = False
+
+
+_AT_LEAST_ONE = {
+    "steps",
+    "context",
+    "batch",
+    "tp",
+    "pp",
+    "keep",
+    "eval_batches",
+    "layers",
+    "width",
+    "heads",
+}
+_BELOW_ONE = {"val_fraction", "beta1", "beta2", "dropout"}
+
+
+def presets() -> list[str]:
+    files = resources.files("tp_layers.recipes.presets").iterdir()
+    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
+
+
+def load_recipe(name: str) -> Recipe:
+    """A preset, or a TOML file. Paths in a file are tried from its own folder first."""
+    if name in presets():
+        path = Path(str(resources.files("tp_layers.recipes.presets") / f"{name}.toml"))
+    elif not (path := Path(name)).is_file():
+        raise UserError(
+            f"{name} is neither a file nor a preset ({', '.join(presets())})"
+            + did_you_mean(name, presets())
+        )
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path}: {error}") from None
+    if (version := table.pop("format", FORMAT)) != FORMAT:
+        raise UserError(f"{path} has format {version!r}, and this tp-layers reads format {FORMAT}")
+    try:
+        recipe = from_table(Recipe, table)
+    except BadKey as error:
+        key, problem = error.args
+        match = re.search(rf"^[ \t\[\"']*(model\.)?{re.escape(key)}\b", text, re.MULTILINE)
+        line = f", line {text.count(chr(10), 0, match.start()) + 1}" if match else ""
+        raise UserError(f"{path}{line}: {problem}") from None
+    return recipe if name in presets() else with_absolute_paths(recipe, path.parent)
+
+
+def with_absolute_paths(recipe: Recipe, base: Path) -> Recipe:
+    def resolved(name: str) -> str:
+        path = base / Path(name).expanduser()
+        is_local = name not in ("", "bytes") and (path.exists() or Path(f"{path}.idx").exists())
+        return str(path.resolve()) if is_local else name
+
+    paths: dict[str, Any] = {
+        k: resolved(getattr(recipe, k)) for k in ("data", "tokenizer", "init_from")
+    }
+    return dataclasses.replace(recipe, **paths)
+
+
+class BadKey(ValueError):
+    """Holds the key, and what is wrong with it."""
+
+
+def from_table(kind: type[_Config], table: dict[str, Any], prefix: str = "") -> _Config:
+    types, values = typing.get_type_hints(kind), {}
+    for key, value in table.items():
+        if (expected := types.get(key)) is None:
+            known = [
+                *typing.get_type_hints(Recipe),
+                *(f"model.{k}" for k in typing.get_type_hints(ModelConfig)),
+            ]
+            hint = did_you_mean(key, types) or did_you_mean(key, known)
+            raise BadKey(key, f"unknown key {prefix + key!r}{hint}")
+        if expected is ModelConfig and isinstance(value, dict):
+            value = from_table(ModelConfig, value, "model.")
+        elif expected is float and type(value) is int:
+            value = float(value)
+        choices = typing.get_args(expected)
+        if value not in choices if choices else type(value) is not expected:
+            wanted = f"one of {', '.join(choices)}" if choices else f"of type {expected.__name__}"
+            raise BadKey(key, f"{prefix}{key} must be {wanted}, got {value!r}")
+        values[key] = value
+    return kind(**values)
+
+
+def to_toml(recipe: Recipe) -> str:
+    return tomli_w.dumps({"format": FORMAT, **dataclasses.asdict(recipe)})
+
+
+def check_values(config: Recipe | ModelConfig, prefix: str = "") -> None:
+    for key, value in vars(config).items():
+        if isinstance(value, ModelConfig):
+            check_values(value, "model.")
+        elif type(value) in (int, float):
+            least, limit = int(key in _AT_LEAST_ONE), 1 if key in _BELOW_ONE else math.inf
+            if not least <= value < limit:
+                bounds = f"at least {least}" + (" and below 1" if limit == 1 else "")
+                raise UserError(f"{prefix}{key} must be {bounds}, got {value}")
+
+
+def data_parallel_size(recipe: Recipe, ranks: int | None) -> int:
+    """Checks the layout. `ranks` is the size of the job that this process is already part of."""
+    stages = recipe.tp * recipe.pp
+    dp = recipe.dp or (max(1, ranks // stages) if ranks else 1)
+    if ranks is not None and ranks != stages * dp:
+        raise UserError(
+            f"the job has {ranks} ranks, but tp × pp × dp is {recipe.tp} × {recipe.pp} × {dp}"
+        )
+    if problem := recipe.model.why_impossible(recipe.tp, recipe.pp):
+        raise UserError(problem)
+    if recipe.batch % (dp * (recipe.micro_batch or 1)):
+        raise UserError(
+            f"batch ({recipe.batch}) must divide by dp × micro_batch ({dp} × {recipe.micro_batch or 1})"
+        )
+    if recipe.sequence_parallel and recipe.context % recipe.tp:
+        raise UserError(
+            f"context ({recipe.context}) must divide by tp ({recipe.tp}), or use --no-sequence-parallel"
+        )
+    if recipe.model.kind != "lstm" and recipe.context > recipe.model.positions:
+        raise UserError(
+            f"context ({recipe.context}) exceeds the model's {recipe.model.positions} positions"
+        )
+    if recipe.model.kind == "lstm" and recipe.recompute != "none":
+        raise UserError("recompute is for transformers; shorten an LSTM's context instead")
+    return dp

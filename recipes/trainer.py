@@ -1,0 +1,120 @@
+"""The training loop, on every rank."""
+
+import contextlib
+import math
+import signal
+import time
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tp_layers.kernels.link import busiest_backend
+from tp_layers.models.build import build_model
+from tp_layers.models.patch import patch_megatron
+from tp_layers.recipes.batches import TrainingBatches, evaluation_batches, split_corpus
+from tp_layers.recipes.checkpoint import Checkpoint, remove_checkpoint
+from tp_layers.recipes.engine import Engine, StepResult, evaluate, runtime_of
+from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.launch import STOP_SIGNALS
+from tp_layers.recipes.recipe import Recipe
+from tp_layers.recipes.run_folder import RunFolder
+from tp_layers.recipes.sampling import continue_text
+from tp_layers.recipes.saved_model import open_model
+from tp_layers.recipes.tokenizer import Tokenizer
+from tp_layers.recipes.training_state import restore_state, save_state
+from tp_layers.recipes.watch import Watcher
+
+
+class Trainer:
+    def __init__(
+        self, recipe: Recipe, run: RunFolder, tokens: np.ndarray, device: torch.device
+    ) -> None:
+        self.recipe, self.run, self.device = recipe, run, device
+        training, self.held_out = split_corpus(tokens, recipe)
+        self.batches = TrainingBatches(training, recipe)
+        runtime = runtime_of(recipe)
+        if recipe.use_coc:
+            patch_megatron(backend=runtime.backend, chunks=runtime.chunks)
+        if saved := run.checkpoints():
+            self.engine = Engine(build_model(recipe.model, runtime, device, None), recipe)
+            self.done = restore_state(self.engine, Checkpoint(saved[-1]))
+        else:
+            weights = open_model(recipe.init_from).weights() if recipe.init_from else recipe.seed
+            self.engine = Engine(build_model(recipe.model, runtime, device, weights), recipe)
+            self.done = 0
+        self.watcher: Watcher | None = None
+
+    def train(self) -> int:
+        """Returns the signal that stopped it early, or 0."""
+        recipe, resumed_from, received = self.recipe, self.done, []
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda number, _: received.append(number))
+        with contextlib.ExitStack() as cleanup:
+            if dist.get_rank() == 0:
+                self.watcher = Watcher(self.run, self.done, recipe.steps, recipe.tensorboard)
+                cleanup.callback(self.watcher.close)
+            for step in range(self.done + 1, recipe.steps + 1):
+                start = time.perf_counter()
+                if self.batches.starts_epoch(step):
+                    self.engine.carry.clear()
+                result = self.engine.step(step, self.batches[step], stop=bool(received))
+                row = self._row(step, result, time.perf_counter() - start)
+                if resumed_from and step == resumed_from + 1:
+                    row["resumed_from"] = resumed_from
+                if self._is_due(step, recipe.eval_every):
+                    row["val_loss"] = self._validate(final=step == recipe.steps)
+                if self.watcher:
+                    self.watcher.record(row)
+                if result.stop or self._is_due(step, recipe.save_every):
+                    self._save(step)
+                if result.stop and step < recipe.steps:
+                    self.say(f"stopped and saved after step {step}; go on with --resume")
+                    return received[0] if received else signal.SIGTERM
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return 0
+
+    def sample(self, tokenizer: Tokenizer) -> str:
+        """From a twin without sequence parallelism, since a text grows a token at a time."""
+        runtime = runtime_of(self.recipe)._replace(sequence_parallel=False, recompute="none")
+        twin = build_model(self.recipe.model, runtime, self.device, None)
+        twin.load_state_dict(self.engine.model.state_dict())
+        return continue_text(twin, tokenizer, "", self.recipe.sample_tokens, 0.8, self.recipe.seed)
+
+    def say(self, line: str) -> None:
+        if self.watcher:
+            self.watcher.say(line)
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step == self.recipe.steps or (every > 0 and step % every == 0)
+
+    def _row(self, step: int, result: StepResult, seconds: float) -> dict[str, Any]:
+        for name, value in (("loss", result.loss), ("gradient norm", result.grad_norm)):
+            if value is not None and not math.isfinite(value):
+                raise UserError(
+                    f"the {name} is non-finite ({value}) at step {step}; try a lower --lr"
+                )
+        return {
+            "step": step,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": result.lr,
+            "tokens_per_s": self.recipe.batch * self.recipe.context / seconds,
+            "backend": busiest_backend(),
+        }
+
+    def _validate(self, final: bool) -> float:
+        recipe = self.recipe
+        limit = recipe.eval_batches * (10 if final else 1)
+        batches = evaluation_batches(self.held_out, recipe.batch, recipe.context, limit)
+        return evaluate(self.engine.model, batches, recipe.micro_batch)[0]
+
+    def _save(self, step: int) -> None:
+        if self.watcher:
+            self.watcher.sync()
+        save_state(self.engine, step, self.run.checkpoint(step))
+        if dist.get_rank() == 0:
+            for old in self.run.checkpoints()[: -self.recipe.keep]:
+                remove_checkpoint(old)

@@ -1,0 +1,66 @@
+"""The communicating ops against products that every rank computes for itself in fp64."""
+
+import torch
+
+from tp_layers.kernels import coc_ops
+from tp_layers.recipes.verify.setting import Setting, expect, integers
+
+OPS = ("all_gather_matmul", "all_gather_matmul_v2", "matmul_reduce_scatter", "matmul_all_reduce")
+
+
+def check_op(
+    at: Setting,
+    op: str,
+    splits: list[int],
+    shared: int,
+    local: list[int],
+    transposed: bool = True,
+    bias: bool = True,
+    seed: int = 0,
+) -> None:
+    """`shared` is the size that ranks agree on (k or n), and `local` each rank's other size."""
+    generator, m = torch.Generator().manual_seed(seed), sum(splits)
+    gathering = op.startswith("all_gather")
+    if gathering:
+        input = integers(generator, m, shared)
+        weight = [integers(generator, shared, n) for n in local][at.rank]
+        own, wanted = input.split(splits)[at.rank], input @ weight
+    else:
+        terms = [(integers(generator, m, k), integers(generator, k, shared)) for k in local]
+        own, weight = terms[at.rank]
+        wanted = torch.stack([a @ b for a, b in terms]).sum(0)
+        if op == "matmul_reduce_scatter":
+            wanted = wanted.split(splits)[at.rank]
+    offset = integers(generator, wanted.shape[1]) * bias
+
+    outputs = [at.here(torch.full_like(wanted, torch.nan))]
+    if op.endswith("v2"):
+        outputs.append(at.here(torch.full_like(input, torch.nan)))
+    options = at.options | ({} if op == "matmul_all_reduce" else {"splits": splits})
+    factor = at.here(weight.T.contiguous() if transposed else weight)
+    bias_here = at.here(offset) if bias else None
+    getattr(coc_ops, op)(
+        at.here(own), factor, *outputs, bias_here, transposed=transposed, **options
+    )
+    expect(op, outputs[0], wanted + offset)
+    if op.endswith("v2"):
+        expect("comm_output", outputs[1], input)
+
+
+def check_w8a16(at: Setting, m: int, k: int, n: int, per: str, group_size: int = 0) -> None:
+    """`per` is tensor, channel or group."""
+    generator = torch.Generator().manual_seed(0)
+    shape = {"tensor": (1,), "channel": (n,), "group": (-(-k // max(group_size, 1)), n)}[per]
+    wanted = bias = integers(generator, n)
+    for rank in range(at.size):
+        input, weight = integers(generator, m, k), integers(generator, k, n)
+        scale, offset = integers(generator, *shape).abs() / 2 + 0.5, integers(generator, *shape)
+        rows = (lambda x: x.repeat_interleave(group_size, 0)[:k]) if group_size else (lambda x: x)
+        wanted = wanted + input @ ((weight + rows(offset)) * rows(scale))
+        if rank == at.rank:
+            operands = at.here(input), weight.to(at.device, torch.int8)
+            quantization = {"antiquant_scale": at.here(scale), "antiquant_offset": at.here(offset)}
+    output = at.here(torch.empty(m, n))
+    options = {**quantization, "antiquant_group_size": group_size, **at.options}
+    coc_ops.matmul_all_reduce(*operands, output, at.here(bias), transposed=False, **options)
+    expect(f"W8A16 per {per}", output, wanted, tolerance=torch.finfo(at.dtype).eps)

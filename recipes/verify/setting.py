@@ -1,0 +1,54 @@
+"""Where a case runs, and the small integers that make most cases exact."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Setting(NamedTuple):
+    backend: str | None = None
+    dtype: torch.dtype = torch.float32
+    device: torch.device = torch.device("cpu")
+    group: dist.ProcessGroup | None = None
+    chunks: int | None = None
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank(self.group)
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size(self.group)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"group": self.group, "backend": self.backend, "chunks": self.chunks}
+
+    def here(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.device, self.dtype, copy=True)
+
+    def share(self, whole: Tensor, dim: int = 0) -> Tensor:
+        return whole.tensor_split(self.size, dim)[self.rank]
+
+
+def integers(generator: torch.Generator, *shape: int) -> Tensor:
+    """−1, 0 or 1 in fp64. Sums of a few thousand products are exact even in bf16, in any order."""
+    return torch.randint(-1, 2, shape, generator=generator).double()
+
+
+def expect(what: str, got: Tensor | None, wanted: Tensor | None, tolerance: float = 0) -> None:
+    """`tolerance` is relative to the largest wanted value, or to 1."""
+    if got is None or wanted is None:
+        if got is not wanted:
+            raise AssertionError(f"{what}: got {got}, expected {wanted}")
+        return
+    limit = tolerance * max(1.0, wanted.abs().max().item()) if wanted.numel() else 0
+    torch.testing.assert_close(
+        got.detach().cpu().double(),
+        wanted.detach().double(),
+        rtol=0,
+        atol=limit,
+        msg=lambda text: f"{what}: {text}",
+    )

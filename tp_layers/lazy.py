@@ -1,0 +1,19 @@
+"""Public names that are imported on first use, so that `tp-layers --help` does not wait for torch."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_names(package: str, homes: dict[str, tuple[str, ...]]) -> Callable[[str], Any]:
+    """A module `__getattr__` for {submodule: the names that it defines}."""
+
+    def find(name: str) -> Any:
+        for home, names in homes.items():
+            if name in names:
+                value = getattr(importlib.import_module(f"{package}.{home}"), name)
+                setattr(importlib.import_module(package), name, value)
+                return value
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find
