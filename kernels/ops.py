@@ -93,7 +93,7 @@ def matmul_all_reduce(
     )
 
 
-@custom_op("out", flops=lambda grad_output, input, out, *_: _flops(grad_output, out))
+@custom_op(updates=("out",), flops=lambda grad_output, input, out, *_: _flops(grad_output, out))
 def weight_grad(grad_output: Tensor, input: Tensor, out: Tensor, accumulate: bool) -> None:
     """out (+)= grad_output^T input"""
     gradient = WeightGradient(out, input.shape[0], accumulate)
@@ -101,7 +101,7 @@ def weight_grad(grad_output: Tensor, input: Tensor, out: Tensor, accumulate: boo
     gradient.finish()
 
 
-@custom_op("out", flops=lambda grad_output, input, out, *_: _flops(grad_output, out))
+@custom_op(updates=("out",), flops=lambda grad_output, input, out, *_: _flops(grad_output, out))
 def all_gather_weight_grad(
     grad_output: Tensor,
     shard: Tensor,
@@ -132,7 +132,7 @@ def _row_grads_flops(
     return _flops(input, weight) * (1 if grad_input is None else 2)
 
 
-@custom_op("grad_input", "grad_weight", flops=_row_grads_flops)
+@custom_op("grad_input", updates=("grad_weight",), flops=_row_grads_flops)
 def all_gather_row_grads(
     shard: Tensor,
     weight: Tensor,

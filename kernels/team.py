@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -117,12 +117,18 @@ def team_of(
     group: dist.ProcessGroup | None, backend: str | None = None, chunks: int | None = None
 ) -> Team:
     """Communicates nothing: backends are set up by the first call that needs them."""
+    if torch.compiler.is_compiling():
+        return Team(*_traced_team(None if group is None else group.group_name, backend, chunks))
     return _team(default_group() if group is None else group, backend, chunks)
 
 
-def lone_team() -> Team:
-    """This process by itself, whatever groups exist."""
-    return _team(None, None, None)
+def _traced_team(group_name: Any, backend: str | None, chunks: int | None) -> tuple[Any, ...]:
+    group = group_name and dist.distributed_c10d._resolve_process_group(group_name)
+    return astuple(_team(group or default_group(), backend, chunks))
+
+
+# What torch.compiler.assume_constant_result sets, without its second of importing the compiler.
+vars(_traced_team)["_dynamo_marked_constant"] = True
 
 
 def _team(group: dist.ProcessGroup | None, backend: str | None, chunks: int | None) -> Team:
@@ -145,3 +151,6 @@ def _team(group: dist.ProcessGroup | None, backend: str | None, chunks: int | No
         team = state.teams[backend, chunks] = Team(name, wire.rank, wire.size, backend, chunks)
         _teams[name] = team, state.link
     return team
+
+
+ALONE = _team(None, None, None)  # this process by itself, whatever groups exist

@@ -60,7 +60,8 @@ def _lost(op: str, who: str, error: Exception) -> CommunicationError:
 
 def _block_on_each(transfers: "queue.SimpleQueue[Transfer | None]") -> None:
     while (transfer := transfers.get()) is not None:
-        transfer.block()
+        with torch.inference_mode():  # some waits copy into the output, which may be such a tensor
+            transfer.block()
         del transfer  # its works would keep a destroyed group's sockets open
 
 

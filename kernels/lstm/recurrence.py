@@ -128,7 +128,7 @@ def lstm_steps(
     gather.gather(own_h, h[0 if reverse else -1])
 
 
-@custom_op("dh", "dc", "dgates", "dh_whole", flops=_flops)
+@custom_op("dgates", "dh_whole", updates=("dh", "dc"), flops=_flops)
 def lstm_steps_grad(
     gates: Tensor,
     w_hh: Tensor,

@@ -17,7 +17,7 @@ from tp_layers.kernels.arguments import check_first, check_like
 from tp_layers.kernels.gemm import accumulation_dtype
 from tp_layers.kernels.lstm import recurrence
 from tp_layers.kernels.lstm.cell import split_gates
-from tp_layers.kernels.team import lone_team
+from tp_layers.kernels.team import ALONE
 
 _IS_REVERSE = {"UNIDIRECTIONAL": False, "REDIRECTIONAL": True}
 _FORGET_PLACE = {"ijfo": 2, "ifjo": 1}
@@ -43,7 +43,7 @@ def single_layer_lstm(
     bias = None if b is None else b.contiguous()
     ops.pure_matmul(x.flatten(0, 1), w_ih.T, projected.flatten(0, 1), bias)
     trace = recurrence.run(
-        projected, w_hh, None, init_h[0], init_c[0], padded, forget, reverse, lone_team().name
+        projected, w_hh, None, init_h[0], init_c[0], padded, forget, reverse, ALONE.name
     )
     h, c = recurrence.after(trace.h, reverse), recurrence.after(trace.c, reverse)
     y = h.clone() if padded is None else h.masked_fill(padded, 0)
@@ -90,7 +90,7 @@ def single_layer_lstm_grad(
     w_ih, w_hh = w[:, : x.shape[2]], w[:, x.shape[2] :]
     dgates = torch.empty_like(gates)
     inputs = gates, w_hh, None, c, tanhct.contiguous(), padded, dy.contiguous()
-    recurrence.lstm_steps_grad(*inputs, dh, dc, dgates, None, forget, reverse, lone_team().name)
+    recurrence.lstm_steps_grad(*inputs, dh, dc, dgates, None, forget, reverse, ALONE.name)
 
     dgates = dgates.flatten(0, 1)
     dw, dx = w.new_empty(w.shape), x.new_empty(x.shape)

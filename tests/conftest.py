@@ -1,0 +1,28 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import preload  # noqa: F401 (tests import Megatron, which must be on the CPU by then)
+import ranks
+
+ROOT = Path(__file__).parent.parent
+# `python -m pytest` adds the checkout, whose kernels/ would hide the package that transformers uses.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+for name in [name for name in os.environ if name.startswith("TP_LAYERS_")]:
+    del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stress", action="store_true", help="run the soak and the kills at full size")
+    parser.addoption("--megatron-lm", type=Path, help="a Megatron-LM checkout, for pretrain_gpt.py")
+
+
+@pytest.fixture
+def stress(request):
+    return request.config.getoption("--stress")
+
+
+def pytest_sessionfinish():
+    ranks.close_pool()

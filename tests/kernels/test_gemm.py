@@ -1,0 +1,105 @@
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tp_layers.kernels import gemm, native
+from tp_layers.kernels.partial_sums import sum_parts
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512"])
+def instruction_set(request):
+    best = native.lib.instruction_set()
+    if native.lib.instruction_set(request.param) != request.param:
+        pytest.skip(f"this CPU has no {request.param}")
+    with mock.patch.object(gemm, "_takes_native_route", lambda operand, rows: True):
+        yield
+    native.lib.instruction_set(best)
+
+
+def laid_out(rng, rows, cols, dtype):
+    values = torch.randint(-1, 2, (rows, cols)).to(dtype)
+    layouts = [
+        lambda: values,
+        lambda: values.T.contiguous().T,
+        lambda: values.new_empty(rows, cols + 3)[:, 1:-2].copy_(values),
+        lambda: values.new_empty(rows, 2 * cols)[:, ::2].copy_(values),
+    ]
+    return rng.choice(layouts)()
+
+
+def check_products(dtype, count=40):
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    sizes = [[rng.choice([1, 2, rng.randint(0, 40), rng.randint(1, 320)]) for _ in "mkn"] for _ in range(count)]
+    for m, k, n in [*sizes, (150, 300, 1100), (150, 4200, 300), (146, 8300, 20)]:
+        a, b = laid_out(rng, m, k, dtype), laid_out(rng, k, n, dtype)
+        out = laid_out(rng, m, n, rng.choice([dtype, torch.float32]))
+        accumulate = rng.random() < 0.3
+        bias = None if accumulate or rng.random() < 0.5 else torch.randint(-1, 2, (n,)).to(dtype)
+        wanted = a.double() @ b.double() + (out if accumulate else 0 if bias is None else bias)
+        weight = gemm.Weight(b, rng.choice([m, 99 * m]), own_memory=rng.random() < 0.5)
+        weight.multiply(a, out, bias, accumulate)
+        assert torch.equal(out, wanted.to(out.dtype)), (m, k, n, a.stride(), b.stride())
+
+
+@pytest.mark.parametrize("threads", [1, 3, 4])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_native_products_are_exact(instruction_set, dtype, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check_products(dtype)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_torch_routes_are_exact(dtype, has_instructions):
+    def must_widen(dtype):
+        return dtype != torch.float32 and not has_instructions
+
+    with mock.patch.object(native, "lib", None), mock.patch.object(gemm, "cpu_must_widen", must_widen):
+        check_products(dtype, count=20)
+
+
+def test_bits_do_not_depend_on_how_rows_are_cut(instruction_set):
+    a, b, whole, pieces = (torch.randn(s) for s in [(200, 700), (700, 90), (200, 90), (200, 90)])
+    gemm.matmul(a, b, whole)
+    weight = gemm.Weight(b, 200)
+    for rows, out in zip(a.split(37), pieces.split(37), strict=True):
+        weight.multiply(rows, out)
+    assert torch.equal(whole, pieces)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_widens_and_rounds_as_in_torch(instruction_set, dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
+    for shift in (1, 77, 3000, 33000):
+        others, total = values.flatten().roll(shift).view(256, 256), torch.empty_like(values)
+        sum_parts(total, [values, others], None)
+        wanted = (values.float() + others.float()).to(dtype)
+        torch.testing.assert_close(total, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def test_accumulating_into_fp32_on_cuda_fits_torchs_schema():
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return kwargs["out"]
+
+    a, b = torch.empty(2, 3, 3, dtype=torch.bfloat16, device="meta")
+    a, out = a.as_subclass(OnCuda), torch.empty(3, 3, device="meta")
+    with Recorder():
+        gemm.matmul(a, b, out, accumulate=True)
+    assert seen == [torch.ops.aten.addmm.dtype_out]

@@ -1,0 +1,138 @@
+"""Every interleaving of three ranks through the protocol of lockstep.py.
+
+The programs are recorded from the real `shm` backend, so the model cannot drift from the code.
+"""
+
+from collections import deque
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from tp_layers.kernels.backends import Call, lockstep, shm
+
+RANKS = 3
+
+
+def record(rank, refusing=None):
+    """What `rank` does to shared memory through a run of calls, as (action, whose, round)."""
+    program = []
+
+    def wait(address, value, seconds):
+        program.append(("wait", (address - step._base) // lockstep._PAGE, value))
+        return True
+
+    class Memory(bytearray):
+        def __setitem__(self, where, text):
+            program.append(("write", rank, step._round))
+
+        def __getitem__(self, where):
+            peer = where.start // lockstep._PAGE
+            program.append(("read", peer, step._round))
+            return b"refused\0" if dropped and peer == refusing else step._description
+
+    def segment(wire, header, share):
+        return SimpleNamespace(memory=Memory(header + RANKS * share), share=share)
+
+    wire = SimpleNamespace(rank=rank, size=RANKS, peers=[(rank + i) % RANKS for i in (1, 2)])
+    flags = SimpleNamespace(wait=wait, publish=lambda _, value: program.append(("publish", rank, value)))
+    with (
+        mock.patch.object(lockstep, "Segment", segment),
+        mock.patch.object(lockstep, "native", SimpleNamespace(lib=flags)),
+        mock.patch.object(shm, "sum_parts", lambda *_: program.append(("read all", None, step._round))),
+    ):
+        backend = shm.SharedMemoryBackend(wire, torch.device("cpu"))
+        step, dropped = backend._step, False
+        call, shard = Call("op", torch.float32, (4,) * RANKS, 1, chunks=2), torch.zeros(4, 1)
+
+        def consume(piece, start):
+            if start // 4 != rank:
+                program.append(("read", start // 4, step._round))
+
+        def produce(piece, start):
+            if piece.data_ptr() - step.halves.data_ptr() in range(step.halves.numel()):
+                program.append(("write", rank, step._round))
+
+        backend.gather(call, shard, consume)
+        if refusing is not None:
+            dropped = True
+            if rank == refusing:
+                backend.refuse("refused")
+            else:
+                with pytest.raises(lockstep.CommunicationError):
+                    backend.gather(call, shard, consume)
+            dropped = False
+        backend.reduce_scatter(call, produce, shard, None)
+        backend.all_reduce(call, produce, torch.zeros(12, 1), None)
+    return program
+
+
+def find_fault(programs, halves=2):
+    """A state is each rank's position; counters and memory follow from it."""
+
+    def latest(rank, position, action, half=None):
+        done = (r for a, _, r in programs[rank][:position] if a == action)
+        return max((r for r in done if half is None or r % halves == half), default=0)
+
+    def is_stale(state, owner, round):
+        unfinished = ("write", owner, round) in programs[owner][state[owner] :]
+        return unfinished or latest(owner, state[owner], "write", round % halves) != round
+
+    seen, frontier = set(), deque([(0,) * RANKS])
+    while frontier:
+        state, successors = frontier.popleft(), set()
+        running = [rank for rank in range(RANKS) if state[rank] < len(programs[rank])]
+        for rank in running:
+            action, owner, round = programs[rank][state[rank]]
+            if action == "wait" and latest(owner, state[owner], "publish") < round:
+                continue
+            owners = {"read": [owner], "read all": range(RANKS)}.get(action, [])
+            if any(is_stale(state, owner, round) for owner in owners):
+                return f"rank {rank} reads the wrong data in round {round}"
+            # Layouts change between calls, so a write may land on any rank's part of the half.
+            for other in range(RANKS) if action == "write" else ():
+                ahead = programs[other][state[other] :]
+                if any("read" in a and r < round and (round - r) % halves == 0 for a, _, r in ahead):
+                    return f"rank {rank} overwrites what rank {other} still reads"
+            successors.add((*state[:rank], state[rank] + 1, *state[rank + 1 :]))
+        if running and not successors:
+            return "deadlock"
+        frontier += successors - seen
+        seen |= successors
+    return None
+
+
+@pytest.mark.parametrize("refusing", [None, 0, 1, 2])
+def test_no_interleaving_goes_wrong(refusing):
+    assert find_fault([record(rank, refusing) for rank in range(RANKS)]) is None
+
+
+def test_planted_bugs_are_found():
+    programs = [record(rank) for rank in range(RANKS)]
+    assert "overwrites" in find_fault(programs, halves=1)
+    without_a_wait = [step for step in programs[0] if step != ("wait", 2, 3)]
+    assert "wrong data" in find_fault([without_a_wait, *programs[1:]])
+    never_publishing = [step for step in programs[0] if step[0] != "publish"]
+    assert find_fault([never_publishing, *programs[1:]]) == "deadlock"
+
+
+def test_forgetting_to_catch_up_after_a_dropped_call_is_found():
+    begin = lockstep.Lockstep.begin
+
+    def forgetful(self, *arguments):
+        self._unheard = []
+        return begin(self, *arguments)
+
+    with mock.patch.object(lockstep.Lockstep, "begin", forgetful):
+        assert find_fault([record(rank, refusing=1) for rank in range(RANKS)]) is not None
+
+
+def test_counters_may_wrap():
+    from tp_layers.kernels.native import lib
+
+    flag = torch.zeros(2, dtype=torch.int32)
+    lib.publish(flag.data_ptr(), 2**32 - 1)
+    assert not lib.wait(flag.data_ptr(), 2**32, 0.01)
+    lib.publish(flag.data_ptr(), 2**32)
+    assert lib.wait(flag.data_ptr(), 2**32 - 1, 0) and lib.wait(flag.data_ptr(), 2**32, 0)

@@ -1,0 +1,138 @@
+"""Small stock Megatron models, and a loop on Megatron's own DDP, schedule and optimizer."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
+from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.T5 import T5Model, t5_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+
+VOCABULARY, LENGTH = 64, 16
+KINDS = {
+    "llama": {
+        "normalization": "RMSNorm",
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+        "num_query_groups": 4,
+    },
+    "moe": {
+        "num_moe_experts": 2,
+        "moe_router_topk": 2,
+        "moe_shared_expert_intermediate_size": 32,
+        "moe_token_dispatcher_type": "alltoall",
+        "add_bias_linear": False,
+    },
+}
+
+
+def start(pp=1, dp=1):
+    parallel_state.initialize_model_parallel(dist.get_world_size() // (pp * dp), pp)
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
+
+
+def make_config(dtype=torch.float32, **options):
+    tp = parallel_state.get_tensor_model_parallel_world_size()
+    defaults = {
+        "num_layers": 2,
+        "hidden_size": 32,
+        "num_attention_heads": 8,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_method_std": 0.1,
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
+        "sequence_parallel": tp > 1,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+    }
+    return TransformerConfig(**defaults | options)
+
+
+def build(kind="gpt", tied=False, parallel_output=True, **options):
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
+    config = make_config(**KINDS.get(kind, {}), **options)
+    common = {
+        "vocab_size": VOCABULARY,
+        "max_sequence_length": LENGTH,
+        "share_embeddings_and_output_weights": tied,
+        "parallel_output": parallel_output,
+        "pre_process": parallel_state.is_pipeline_first_stage(),
+        "post_process": parallel_state.is_pipeline_last_stage(),
+    }
+    if kind == "bert":
+        model = BertModel(config, 0, bert_layer_local_spec, add_binary_head=False, **common)
+    elif kind == "t5":
+        encoder = t5_spec.get_t5_encoder_with_local_block_spec(2)
+        model = T5Model(config, config, encoder, t5_spec.get_t5_decoder_with_local_block_spec(2), **common)
+    else:
+        spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization=config.normalization)
+        positions = "rope" if kind == "llama" else "learned_absolute"
+        model = GPTModel(config, spec, position_embedding_type=positions, **common)
+    return model.to(config.params_dtype)
+
+
+def token_losses(model, tokens):
+    inner, labels = getattr(model, "module", model), tokens.roll(-1, 1)
+    batch, length = tokens.shape
+    future = torch.ones(batch, 1, length, length, dtype=torch.bool).triu(1)
+    if isinstance(inner, BertModel):
+        return model(tokens, torch.ones_like(tokens), lm_labels=labels)[0]
+    if isinstance(inner, T5Model):
+        nothing = torch.zeros_like(future)
+        return model(tokens, tokens.flip(1), nothing, future, nothing, lm_labels=labels)
+    if not isinstance(inner, GPTModel):
+        return model(tokens)
+    positions = torch.arange(length).expand_as(tokens)
+    if inner.parallel_output:
+        return model(tokens, positions, future, labels=labels)
+    return F.cross_entropy(model(tokens, positions, future).transpose(1, 2), labels, reduction="none")
+
+
+def train(model, steps=3, lengths=(LENGTH, LENGTH), overlap=False):
+    """[(loss, gradient norm)], with one micro-batch for each of `lengths`."""
+    config = model.config
+    layout = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, use_distributed_optimizer=overlap
+    )
+    ddp = DistributedDataParallel(config, layout, model)
+    precision = {"bf16": config.bf16, "fp16": config.fp16, "params_dtype": config.params_dtype}
+    settings = OptimizerConfig(
+        lr=3e-3, use_distributed_optimizer=overlap, initial_loss_scale=1024, **precision
+    )
+    optimizer = get_megatron_optimizer(settings, [ddp])
+    config.finalize_model_grads_func, config.grad_scale_func = finalize_model_grads, optimizer.scale_loss
+    config.no_sync_func = ddp.no_sync if overlap else None
+    generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
+
+    def mean(losses):
+        return losses.float().mean(), {"loss": losses.float().mean().item()}
+
+    history = []
+    for _ in range(steps):
+        ddp.zero_grad_buffer()
+        optimizer.zero_grad()
+        reports = get_forward_backward_func()(
+            forward_step_func=lambda data, model: (token_losses(model, next(data)), mean),
+            data_iterator=(torch.randint(VOCABULARY, (2, n), generator=generator) for n in lengths),
+            model=ddp,
+            num_microbatches=len(lengths),
+            seq_length=LENGTH,
+            micro_batch_size=2,
+            forward_only=False,
+        )
+        history.append((sum(report["loss"] for report in reports), float(optimizer.step()[1])))
+    return torch.tensor(history)

@@ -1,0 +1,125 @@
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from ranks import on_ranks
+from tp_layers import ColumnParallelLinear, RowParallelLinear, SequenceParallelLSTM, gather_sequence, stats
+from tp_layers.kernels import coc_ops
+from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
+from tp_layers.recipes.verify.setting import Setting
+
+EXACT = Setting(dtype=torch.float64)
+
+
+def mlp(**options):
+    return nn.Sequential(ColumnParallelLinear(4, 6, **options), nn.Tanh(), RowParallelLinear(6, 4, **options))
+
+
+def results(call, model, x, *arguments):
+    x, before = x.detach().requires_grad_(), Counter(stats())
+    y = call(x, *arguments)
+    return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()]), Counter(stats()) - before
+
+
+@pytest.mark.parametrize("kind", ["mlp", "mlp without sp", "uneven mlp", "lstm"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+@on_ranks(2)
+def test_changing_lengths_compile_at_most_twice_and_stay_fused(kind, checkpointed):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    if kind == "lstm":
+        model = SequenceParallelLSTM(4, 5, num_layers=2, bidirectional=True, proj_size=3)
+        forward = lambda x, length: model(x, seq_len=length)[0]  # noqa: E731
+    else:
+        model = mlp(sequence_parallel=kind != "mlp without sp", uneven=kind == "uneven mlp")
+        forward = lambda x, length: model[2](model[1](model[0](x, seq_len=length)))  # noqa: E731
+
+    def call(x, length):
+        return checkpoint(forward, x, length, use_reentrant=False) if checkpointed else forward(x, length)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(call, fullgraph=True, backend=counter)
+    for length in (6, 8, 14, 40) if kind == "mlp" else (6, 9, 14, 41):
+        x = torch.randn(length, 3, 4)
+        x = x if kind == "mlp without sp" else EXACT.share(x).clone()
+        *got, calls = results(compiled, model, x, length)
+        *wanted, eager_calls = results(call, model, x, length)
+        torch.testing.assert_close(got, wanted)
+        assert calls == eager_calls or (checkpointed and calls.keys() == eager_calls.keys())
+    assert counter.frame_count == 2
+
+
+@on_ranks(2)
+def test_inductor():
+    torch.compiler.reset()
+
+    def compiled(model, *arguments):
+        return torch.compile(model, fullgraph=True)(*arguments)
+
+    check_mlp(EXACT, (6, 2, 4), 5, call=compiled, keep_gathered=True)
+    check_lstm(EXACT, 5, 2, 3, 4, [5, 2], call=compiled)
+
+
+@on_ranks(2)
+def test_the_plain_ops_compile():
+    def both(x, w, group):
+        whole = coc_ops.all_gather_matmul(x, w, x.new_empty(2 * len(x), 5), group=group)
+        return coc_ops.matmul_reduce_scatter(whole, w, torch.empty_like(x), group=group)
+
+    x, w = torch.randn(3, 4), torch.randn(4, 5)
+    for group in (None, dist.new_group()):
+        got = torch.compile(both, fullgraph=True, backend="aot_eager")(x, w, group)
+        torch.testing.assert_close(got, both(x, w, group))
+
+
+@on_ranks(2)
+def test_every_op_passes_opcheck():
+    seen = {}
+
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op.namespace == "tp_layers":
+                overloads = [getattr(op.overloadpacket, n) for n in op.overloadpacket.overloads()]
+                copies = [a.detach().clone() if torch.is_tensor(a) else a for a in args]
+                seen.update(dict.fromkeys(overloads, copies))
+            return result
+
+    with Recorder():
+        check_mlp(Setting(), (6, 2, 4), 5, sequence_parallel=False)
+        check_mlp(Setting(), (6, 2, 4), 5)
+        check_lstm(Setting(), 4, 2, 3, 5, [4, 2], proj_size=3)
+        gather_sequence(torch.ones(2, 2, requires_grad=True), sum_grad=True).sum().backward()
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("tp_layers::")}
+    assert {op.name() for op in seen} == registered
+    for op, arguments in seen.items():
+        torch.library.opcheck(op, arguments)
+
+
+@on_ranks(2)
+def test_ops_show_in_the_profiler_and_count_their_flops():
+    model, lstm, x = mlp(), SequenceParallelLSTM(4, 6), torch.randn(5, 3, 4, requires_grad=True)
+    with torch.profiler.profile() as profile:
+        model(x).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert {"tp_layers::all_gather_matmul", "tp_layers::matmul_reduce_scatter"} <= names
+    for forward, weights in ((lambda: model(x), 2 * 4 * 6), (lambda: lstm(x)[0], 24 * (4 + 6))):
+        with FlopCounterMode(display=False) as counter:
+            forward().sum().backward()
+        assert counter.get_total_flops() == 3 * 2 * 30 * weights // 2
+
+
+@on_ranks(2)
+def test_nothing_deprecated_is_used():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for backend in ("shm", "pipeline", "reference"):
+            check_mlp(Setting(backend), (6, 2, 4), 5)
+            check_lstm(Setting(backend), 4, 2, 3, 5)

@@ -1,0 +1,120 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+
+from ranks import on_ranks
+from tp_layers import SequenceParallelLSTM
+from tp_layers.recipes.verify.layer_cases import TOLERANCES, check_lstm
+from tp_layers.recipes.verify.setting import Setting
+
+EXACT = Setting(dtype=torch.float64)
+EVERYTHING = {"num_layers": 2, "bidirectional": True, "proj_size": 3, "batch_first": True}
+
+
+@pytest.mark.parametrize("backend", ["shm", "pipeline", "reference"])
+@on_ranks(1, 2, 3, 4)
+def test_equals_nn_lstm(backend):
+    at = EXACT._replace(backend=backend)
+    for options in ({}, {"bias": False, "num_layers": 3}, {"bidirectional": True}, EVERYTHING):
+        check_lstm(at, 7, 3, 5, 10, **options)
+        check_lstm(at, 7, 4, 5, 12, [3, 7, 1, 6], **options)
+    check_lstm(at, 7, 3, 5, 10, [2, 5, 4], sequence_parallel=False, **EVERYTHING)
+    check_lstm(at, 1, 1, 1, 2)  # some ranks have no step and no unit
+    check_lstm(at._replace(chunks=2), 4, 5, 3, 7, [4, 1, 2, 4, 3], **EVERYTHING)
+
+
+@on_ranks(1, 3)
+def test_lower_precisions_and_autocast():
+    def with_autocast(model, *arguments):
+        with torch.autocast("cpu"):
+            y, state = model(*arguments)
+        assert y.dtype == torch.bfloat16
+        return y, state
+
+    for dtype in TOLERANCES:
+        check_lstm(Setting(dtype=dtype), 9, 10, 20, 50, bidirectional=True)
+        check_lstm(Setting(dtype=dtype), 9, 3, 20, 50, [9, 2, 5], **EVERYTHING)
+    check_lstm(Setting(), 9, 3, 20, 50, call=with_autocast, tolerance=0.06, **EVERYTHING)
+
+
+@on_ranks(2)
+def test_a_state_larger_than_the_workspace():
+    os.environ["TP_LAYERS_WORKSPACE_MB"] = "0.07"
+    for backend in ("shm", "pipeline"):
+        check_lstm(EXACT._replace(backend=backend), 3, 301, 4, 41, proj_size=35)
+
+
+@on_ranks(2)
+def test_frozen_weights():
+    for frozen in (["weight_hh_l0", "bias_ih_l1", "weight_hr_l1"], ["weight_ih_l0", "weight_ih_l1_reverse"]):
+        check_lstm(EXACT, 4, 2, 3, 5, frozen=frozen, **EVERYTHING)
+
+
+@on_ranks(3)
+def test_a_state_carried_between_calls():
+    def in_two_calls(model, x, state, lengths, steps):
+        first, state = model(x[:4], state)
+        second, state = model(x[4:], state)
+        return torch.cat([first, second]), state
+
+    check_lstm(EXACT, 9, 2, 3, 5, sequence_parallel=False, call=in_two_calls, num_layers=2)
+
+
+@on_ranks(1, 3)
+def test_one_seed_gives_nn_lstms_weights_and_dropout():
+    results, x = [], torch.ones(7, 2, 3, dtype=torch.float64).cumsum(0).sin()
+    for module, input in ((nn.LSTM, x), (SequenceParallelLSTM, EXACT.share(x))):
+        torch.manual_seed(3)
+        extra = {} if module is nn.LSTM else {"uneven": True}
+        lstm = module(3, 5, num_layers=3, dropout=0.4, dtype=torch.float64, **extra)
+        results.append((lstm(input)[0], lstm.eval()(input)[0]))
+    for wanted, got in zip(*results, strict=True):
+        torch.testing.assert_close(got, EXACT.share(wanted))
+    assert not torch.allclose(*results[0])
+
+
+@on_ranks(4)
+def test_conversions_and_memory():
+    torch.manual_seed(0)
+    whole, ours = nn.LSTM(5, 8, **EVERYTHING), SequenceParallelLSTM(5, 8, **EVERYTHING)
+    ours.load_state_dict(whole.state_dict())
+    back, x = ours.to_lstm(), torch.randn(2, 4, 5)
+    torch.testing.assert_close(back.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(back(x), whole(x))
+    held = sum(p.untyped_storage().nbytes() for p in SequenceParallelLSTM.from_lstm(whole).parameters())
+    assert held * dist.get_world_size() == sum(p.nbytes for p in whole.parameters())
+
+
+@on_ranks(2)
+def test_packed_and_unbatched_inputs():
+    torch.manual_seed(0)
+    whole = nn.LSTM(3, 5, bidirectional=True, batch_first=True)
+    ours = SequenceParallelLSTM.from_lstm(whole, sequence_parallel=False)
+    packed = pack_sequence([torch.randn(n, 3) for n in (2, 5, 3, 5)], enforce_sorted=False)
+    for input in (packed, torch.randn(4, 3)):
+        torch.testing.assert_close(ours(input), whole(input))
+
+
+@on_ranks(2)
+def test_bad_arguments():
+    lstm, x = SequenceParallelLSTM(3, 4), torch.ones(2, 2, 3)
+    for arguments, message in [
+        ((x[:0],), "at least one step"),
+        ((x, None, [4, 0]), "between 1 and the 4 steps, got 0"),
+        ((x, None, [4]), "lengths must be 2 integers"),
+        ((x, (torch.ones(1, 2, 2), torch.ones(1, 2, 4))), r"hx\[0\] must have shape \[1, 2, 4\]"),
+        ((x, torch.ones(1, 2, 4)), "hx must be a pair"),
+        ((torch.ones(2, 2, 5),), "3 features"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            lstm(*arguments)
+    with pytest.raises(TypeError, match="nonlinearity"):
+        SequenceParallelLSTM(3, 4, nonlinearity="relu")
+    with pytest.raises(ValueError, match="proj_size"):
+        SequenceParallelLSTM(3, 4, proj_size=4)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(lstm(x.requires_grad_())[0].sum(), x, create_graph=True)
