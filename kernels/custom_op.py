@@ -54,7 +54,9 @@ def custom_op(
 
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     # The kernels read memory by address, in the layout that eager code gave it.
-    _library.define(name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    _library.define(
+        name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+    )
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"tp_layers::{name}", fake, lib=_library)
@@ -89,7 +91,9 @@ def _define_ordered(
     schema = torch.library.infer_schema(kernel, mutates_args=()).replace("-> ()", "-> Tensor[]")
     op = _define(f"{kernel.__name__}.ordered", schema, functional, fake=allocate)
     _library._register_effectful_op(op.name(), EffectType.ORDERED)
-    torch.library.register_torch_dispatch(op, checkpoint._CachingTorchDispatchMode, _saved, lib=_library)
+    torch.library.register_torch_dispatch(
+        op, checkpoint._CachingTorchDispatchMode, _saved, lib=_library
+    )
 
     def call(*args: Any) -> None:
         outputs = [args[at] for at in places if args[at] is not None]

@@ -23,14 +23,6 @@ _DESCRIPTION = ".tp-layers.json"  # beside the pair, to say what made it
 _BATCH_CHARACTERS = 1 << 20
 
 
-def indexed_prefix(data: str) -> str | None:
-    """The prefix, if `data` names a .bin/.idx pair in any of the three ways."""
-    prefix = data.removesuffix(".bin").removesuffix(".idx")
-    if prefix == data and os.path.exists(data):
-        return None
-    return prefix if os.path.exists(f"{prefix}.idx") or os.path.exists(f"{prefix}.bin") else None
-
-
 def prepare(data: str, prefix: str, tokenizer: Tokenizer, field: str) -> int:
     """Writes prefix.bin and prefix.idx, and returns the number of tokens."""
     files = list_files(Path(data)) if data else []

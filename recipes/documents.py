@@ -1,6 +1,7 @@
 """Users' files as a stream of documents, in pieces small enough to tokenize in constant memory."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,14 @@ class Piece(NamedTuple):
     text: str
     ends_document: bool
     is_record: bool = False  # of a JSON Lines file, where nothing else separates two texts
+
+
+def indexed_prefix(data: str) -> str | None:
+    """The prefix, if `data` names a .bin/.idx pair in any of the three ways."""
+    prefix = data.removesuffix(".bin").removesuffix(".idx")
+    if prefix == data and os.path.exists(data):
+        return None
+    return prefix if os.path.exists(f"{prefix}.idx") or os.path.exists(f"{prefix}.bin") else None
 
 
 def list_files(data: Path) -> list[Path]:

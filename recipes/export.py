@@ -50,7 +50,7 @@ def export(command: Export) -> int:
     return 0
 
 
-def _save(tensors: Iterable[tuple[str, Tensor]], out: Path, limit: int = _SHARD_BYTES) -> None:
+def _save(tensors: Iterable[tuple[str, Tensor]], out: Path) -> None:
     """One file if it is small, else shards with an index, holding one shard in memory at a time."""
     held: dict[str, Tensor] = {}
     files: dict[str, str] = {}
@@ -64,7 +64,7 @@ def _save(tensors: Iterable[tuple[str, Tensor]], out: Path, limit: int = _SHARD_
         return f"model-{len(set(files.values())) + 1:05d}.safetensors"
 
     for key, tensor in tensors:
-        if held and sum(t.nbytes for t in held.values()) + tensor.nbytes > limit:
+        if held and sum(t.nbytes for t in held.values()) + tensor.nbytes > _SHARD_BYTES:
             write(next_shard())
         held[key] = tensor
     if not files:

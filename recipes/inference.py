@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from tp_layers.recipes.batches import evaluation_batches, split_corpus
 from tp_layers.recipes.commands import Eval, Generate
+from tp_layers.recipes.documents import indexed_prefix
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import launch, ranks_of_torchrun
 from tp_layers.recipes.parallel import start_megatron
@@ -78,11 +79,11 @@ def _evaluate_on_rank(command: Eval, saved: SavedModel, device: torch.device) ->
 
     with tempfile.TemporaryDirectory(prefix="tp-layers-") as folder:
         if command.data:
-            if (prefix := corpus.indexed_prefix(command.data)) is None:
+            if (prefix := indexed_prefix(command.data)) is None:
                 corpus.prepare(command.data, prefix := f"{folder}/tokens", tokenizer, command.field)
             tokens = corpus.open_tokens(prefix, tokenizer)
         elif recipe and saved.run:
-            prefix = corpus.indexed_prefix(saved.run.tokens) or corpus.indexed_prefix(recipe.data)
+            prefix = indexed_prefix(saved.run.tokens) or indexed_prefix(recipe.data)
             tokens = split_corpus(corpus.open_tokens(prefix or recipe.data, tokenizer), recipe)[1]
         else:
             raise UserError("a Hugging Face model has no held-out text: pass --data")

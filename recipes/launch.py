@@ -119,10 +119,12 @@ def _keep_freed_memory() -> None:
 
 
 def _print_if_first(message: str) -> None:
+    count = 1
     with contextlib.suppress(Exception):  # without the store, everyone speaks
-        if dist.distributed_c10d._get_default_store().add("tp-layers/errors", 1) > 1:
-            return
-    print_error(message)
+        count = dist.distributed_c10d._get_default_store().add("tp-layers/errors", 1)
+    if count == 1:
+        print_error(message)
+    time.sleep(0.5)  # this rank may host the store, and its exit makes torchrun end the others
 
 
 def _local_rank(rank: int, job: Job, ranks: int, device_type: str, folder: Path) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from tp_layers.kernels.link import busiest_backend
 from tp_layers.recipes.checkpoint import Checkpoint
+from tp_layers.recipes.documents import indexed_prefix, list_files
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import check_backend, launch, ranks_of_torchrun
 from tp_layers.recipes.parallel import start_megatron
@@ -61,6 +62,8 @@ def _holds_files_of_others(run: RunFolder) -> bool:
 
 
 def _resolved(recipe: Recipe) -> Recipe:
+    if recipe.data and indexed_prefix(recipe.data) is None:
+        list_files(Path(recipe.data))
     model, tokenizer = recipe.model, recipe.tokenizer or "bytes"
     if recipe.init_from:
         start = open_model(recipe.init_from)
@@ -94,7 +97,7 @@ def _train_on_rank(recipe: Recipe, run: RunFolder, device: torch.device) -> int:
     from tp_layers.recipes import corpus
     from tp_layers.recipes.trainer import Trainer
 
-    prefix = corpus.indexed_prefix(recipe.data) if recipe.data else None
+    prefix = indexed_prefix(recipe.data) if recipe.data else None
     if dist.get_rank() == 0:
         lock = _claim(run)  # noqa: F841 (held until this function returns)
         write_atomically(run.recipe, to_toml(recipe))

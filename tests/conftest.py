@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,13 +16,26 @@ for name in [name for name in os.environ if name.startswith("TP_LAYERS_")]:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stress", action="store_true", help="run the soak and the kills at full size")
+    parser.addoption(
+        "--stress", action="store_true", help="run the soak and the kills at full size"
+    )
     parser.addoption("--megatron-lm", type=Path, help="a Megatron-LM checkout, for pretrain_gpt.py")
 
 
 @pytest.fixture
 def stress(request):
     return request.config.getoption("--stress")
+
+
+@pytest.fixture
+def tmpfs(tmp_path):
+    def mount(options):
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", tmp_path]).returncode:
+            pytest.skip("mounting needs root")
+        return tmp_path
+
+    yield mount
+    subprocess.run(["umount", "--lazy", "--quiet", tmp_path])
 
 
 def pytest_sessionfinish():

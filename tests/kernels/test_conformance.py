@@ -57,9 +57,13 @@ def check_cases(backend, cases, workspace):
 
 
 @every_backend
-@pytest.mark.parametrize("ranks, workspace", [(1, "16"), (2, "16"), (2, "0.07"), (3, "0.07"), (4, "16")])
+@pytest.mark.parametrize(
+    "ranks, workspace", [(1, "16"), (2, "16"), (2, "0.07"), (3, "0.07"), (4, "16")]
+)
 def test_any_shape_is_exact(backend, ranks, workspace):
-    used = run_ranks(ranks, check_cases, backend=backend, cases=draw_cases(ranks), workspace=workspace)
+    used = run_ranks(
+        ranks, check_cases, backend=backend, cases=draw_cases(ranks), workspace=workspace
+    )
     assert used == [{backend if ranks > 1 else "reference"}] * ranks
 
 
@@ -136,7 +140,9 @@ def test_bits_repeat_and_all_reduce_agrees_on_every_rank(backend):
 @on_ranks(3)
 def test_low_precision_terms_are_summed_in_fp32(backend):
     term = torch.full((3, 1), [256.0, 1.0, 1.0][dist.get_rank()], dtype=torch.bfloat16)
-    total = coc_ops.matmul_reduce_scatter(term, torch.ones_like(term[:1]), term[:1].clone(), backend=backend)
+    total = coc_ops.matmul_reduce_scatter(
+        term, torch.ones_like(term[:1]), term[:1].clone(), backend=backend
+    )
     assert total.item() == 258  # in bf16, 256 + 1 is 256
 
 
@@ -169,15 +175,24 @@ def test_overlapping_groups(backend):
 def test_defaults_follow_mindspeed():
     torch.manual_seed(0)
     whole, square, tall = torch.randn(5, 4), torch.randn(4, 4), torch.randn(6, 4)
-    shard, out, gathered = whole.tensor_split(2)[dist.get_rank()], torch.empty(5, 4), torch.empty(5, 4)
+    shard, out, gathered = (
+        whole.tensor_split(2)[dist.get_rank()],
+        torch.empty(5, 4),
+        torch.empty(5, 4),
+    )
     before = Counter(stats())
     assert coc_ops.all_gather_matmul(shard, square, out) is out
     torch.testing.assert_close(out, whole @ square)
     strided = torch.empty(6, 5).T
-    results = coc_ops.all_gather_matmul_v2(shard, tall.requires_grad_(), strided, gathered, torch.ones(1, 6))
+    results = coc_ops.all_gather_matmul_v2(
+        shard, tall.requires_grad_(), strided, gathered, torch.ones(1, 6)
+    )
     assert results[0] is strided and results[1] is gathered and torch.equal(gathered, whole)
     torch.testing.assert_close(strided, whole @ tall.T + 1)
-    assert Counter(stats()) - before == {("all_gather_matmul", "shm"): 1, ("all_gather_matmul_v2", "shm"): 1}
+    assert Counter(stats()) - before == {
+        ("all_gather_matmul", "shm"): 1,
+        ("all_gather_matmul_v2", "shm"): 1,
+    }
     os.environ["TP_LAYERS_BACKEND"] = "pipeline"
     coc_ops.all_gather_matmul(shard, square, out, transposed=True)
     torch.testing.assert_close(out, whole @ square.T)
@@ -197,7 +212,9 @@ def test_inference_mode_leaves_workspaces_usable(backend):
 def test_one_rank_without_the_extension_moves_all_to_pipeline():
     if dist.get_rank() == 1:
         native.lib, native.WHY_MISSING = None, "no compiler"
-    with pytest.warns(FallbackWarning, match="pipeline instead of shm: rank 1: no compiler") as seen:
+    with pytest.warns(
+        FallbackWarning, match="pipeline instead of shm: rank 1: no compiler"
+    ) as seen:
         for op in OPS:
             for dtype in DTYPES:
                 check_op(Setting(dtype=dtype), op, [300, 7], 40, [9, 50])

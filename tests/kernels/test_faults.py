@@ -49,7 +49,11 @@ def lose_rank_1(backend, when):
 @pytest.mark.parametrize(
     "backend, when",
     [
-        *((b, when) for b in ("shm", "pipeline") for when in ("before the first call", "exiting", "in the middle")),
+        *(
+            (b, when)
+            for b in ("shm", "pipeline")
+            for when in ("before the first call", "exiting", "in the middle")
+        ),
         ("shm", "leaving a child"),
     ],
 )
@@ -116,7 +120,9 @@ def test_disagreement_shows_both_sides_and_the_group_goes_on(backend, check):
     ]:
         with pytest.raises(RankMismatchError) as error:
             call(backend, **(odd if dist.get_rank() == 1 else {}))
-        assert theirs in str(error.value) and ours in str(error.value) and "rank 1" in str(error.value)
+        assert (
+            theirs in str(error.value) and ours in str(error.value) and "rank 1" in str(error.value)
+        )
         call(backend)
 
 
@@ -131,7 +137,11 @@ def test_different_environments_are_caught_at_the_first_call(name, value):
 
 def bad_arguments():
     memory = torch.ones(40)
-    good = {"input1": memory[:12].view(4, 3), "input2": torch.ones(3, 5), "output": torch.ones(2, 5)}
+    good = {
+        "input1": memory[:12].view(4, 3),
+        "input2": torch.ones(3, 5),
+        "output": torch.ones(2, 5),
+    }
     for change, message in [
         ({"input1": torch.ones(4, 3, 1)}, "input1 must have 2 dimensions"),
         ({"input1": [[1.0]]}, "input1 must be a tensor"),
@@ -154,7 +164,9 @@ def test_one_ranks_bad_argument_reaches_the_others(backend, check):
     os.environ["TP_LAYERS_CHECK"] = check
     for good, bad, message in bad_arguments():
         own_fault = dist.get_rank() == 1
-        with pytest.raises((TypeError, ValueError) if own_fault else RankMismatchError, match=message):
+        with pytest.raises(
+            (TypeError, ValueError) if own_fault else RankMismatchError, match=message
+        ):
             coc_ops.matmul_reduce_scatter(**bad if own_fault else good, backend=backend)
         assert (coc_ops.matmul_reduce_scatter(**good, backend=backend) == 6).all()
 
@@ -183,7 +195,10 @@ def test_on_pipeline_a_later_call_never_pairs_with_a_refused_one():
 @on_ranks(3)
 def test_an_exception_in_the_middle_of_a_call_reaches_the_others():
     if dist.get_rank() == 1:
-        with mock.patch.object(gemm.Weight, "multiply", side_effect=MemoryError("no room")), pytest.raises(MemoryError):
+        with (
+            mock.patch.object(gemm.Weight, "multiply", side_effect=MemoryError("no room")),
+            pytest.raises(MemoryError),
+        ):
             call("shm")
     else:
         with pytest.raises(CommunicationError, match="rank 1 failed: MemoryError: no room"):

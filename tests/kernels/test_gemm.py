@@ -35,7 +35,10 @@ def laid_out(rng, rows, cols, dtype):
 def check_products(dtype, count=40):
     rng = random.Random(0)
     torch.manual_seed(0)
-    sizes = [[rng.choice([1, 2, rng.randint(0, 40), rng.randint(1, 320)]) for _ in "mkn"] for _ in range(count)]
+    sizes = [
+        [rng.choice([1, 2, rng.randint(0, 40), rng.randint(1, 320)]) for _ in "mkn"]
+        for _ in range(count)
+    ]
     for m, k, n in [*sizes, (150, 300, 1100), (150, 4200, 300), (146, 8300, 20)]:
         a, b = laid_out(rng, m, k, dtype), laid_out(rng, k, n, dtype)
         out = laid_out(rng, m, n, rng.choice([dtype, torch.float32]))
@@ -64,7 +67,10 @@ def test_torch_routes_are_exact(dtype, has_instructions):
     def must_widen(dtype):
         return dtype != torch.float32 and not has_instructions
 
-    with mock.patch.object(native, "lib", None), mock.patch.object(gemm, "cpu_must_widen", must_widen):
+    with (
+        mock.patch.object(native, "lib", None),
+        mock.patch.object(gemm, "cpu_must_widen", must_widen),
+    ):
         check_products(dtype, count=20)
 
 

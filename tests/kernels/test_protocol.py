@@ -36,11 +36,15 @@ def record(rank, refusing=None):
         return SimpleNamespace(memory=Memory(header + RANKS * share), share=share)
 
     wire = SimpleNamespace(rank=rank, size=RANKS, peers=[(rank + i) % RANKS for i in (1, 2)])
-    flags = SimpleNamespace(wait=wait, publish=lambda _, value: program.append(("publish", rank, value)))
+    flags = SimpleNamespace(
+        wait=wait, publish=lambda _, value: program.append(("publish", rank, value))
+    )
     with (
         mock.patch.object(lockstep, "Segment", segment),
         mock.patch.object(lockstep, "native", SimpleNamespace(lib=flags)),
-        mock.patch.object(shm, "sum_parts", lambda *_: program.append(("read all", None, step._round))),
+        mock.patch.object(
+            shm, "sum_parts", lambda *_: program.append(("read all", None, step._round))
+        ),
     ):
         backend = shm.SharedMemoryBackend(wire, torch.device("cpu"))
         step, dropped = backend._step, False
@@ -93,7 +97,9 @@ def find_fault(programs, halves=2):
             # Layouts change between calls, so a write may land on any rank's part of the half.
             for other in range(RANKS) if action == "write" else ():
                 ahead = programs[other][state[other] :]
-                if any("read" in a and r < round and (round - r) % halves == 0 for a, _, r in ahead):
+                if any(
+                    "read" in a and r < round and (round - r) % halves == 0 for a, _, r in ahead
+                ):
                     return f"rank {rank} overwrites what rank {other} still reads"
             successors.add((*state[:rank], state[rank] + 1, *state[rank + 1 :]))
         if running and not successors:

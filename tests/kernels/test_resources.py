@@ -6,7 +6,6 @@ import os
 import random
 import signal
 import stat
-import subprocess
 import threading
 import time
 import warnings
@@ -26,17 +25,6 @@ from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
 
 
-@pytest.fixture
-def tmpfs(tmp_path):
-    def mount(options):
-        if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", tmp_path]).returncode:
-            pytest.skip("mounting needs root")
-        return tmp_path
-
-    yield mount
-    subprocess.run(["umount", "--lazy", "--quiet", tmp_path])
-
-
 def work_in(folders):
     os.environ["TP_LAYERS_SHM_DIR"] = str(folders[dist.get_rank()])
     size, before = dist.get_world_size(), stats()
@@ -53,9 +41,15 @@ def test_a_small_file_system_gives_a_smaller_workspace(tmpfs, ranks, size):
     assert run_ranks(ranks, work_in, fresh=True, folders=folders) == [("shm", [])] * ranks
 
 
-@pytest.mark.parametrize("options, cause", [("size=8k", "no room"), ("ro", "not writable"), (None, "not shared")])
-def test_an_unusable_one_moves_all_ranks_to_pipeline(tmpfs, tmp_path, tmp_path_factory, options, cause):
-    folders = [tmpfs(options)] * 3 if options else [tmp_path, tmp_path, tmp_path_factory.mktemp("other")]
+@pytest.mark.parametrize(
+    "options, cause", [("size=8k", "no room"), ("ro", "not writable"), (None, "not shared")]
+)
+def test_an_unusable_one_moves_all_ranks_to_pipeline(
+    tmpfs, tmp_path, tmp_path_factory, options, cause
+):
+    folders = (
+        [tmpfs(options)] * 3 if options else [tmp_path, tmp_path, tmp_path_factory.mktemp("other")]
+    )
     for backend, (warning,) in run_ranks(3, work_in, folders=folders):
         assert backend == "pipeline" and cause in warning
     assert not list(tmp_path.iterdir())
@@ -68,7 +62,9 @@ def segments():
 
 def work_and_die(folder):
     work_in([folder] * 2)
-    ((name, status),) = ((name, status) for name, status in segments().items() if str(folder) in name)
+    ((name, status),) = (
+        (name, status) for name, status in segments().items() if str(folder) in name
+    )
     assert name.endswith("(deleted)") and stat.S_IMODE(status.st_mode) == 0o600
     assert status.st_size <= 2 * (16 * 2**20 + 4096)
     dist.barrier()
@@ -88,21 +84,33 @@ def test_groups_come_and_go_without_a_leak():
     def cycle(count):
         for index in range(count):
             group = dist.new_group()
-            check_op(Setting(("shm", "pipeline")[index % 2], group=group), OPS[index % 3], [2, 2], 3, [4, 4])
+            check_op(
+                Setting(("shm", "pipeline")[index % 2], group=group),
+                OPS[index % 3],
+                [2, 2],
+                3,
+                [4, 4],
+            )
             dist.barrier()
             dist.destroy_process_group(group)
         del group
         gc.collect()
         time.sleep(0.3)
         process = psutil.Process()
-        return process.num_fds(), process.num_threads(), sum("tp-layers" in m.path for m in process.memory_maps())
+        return (
+            process.num_fds(),
+            process.num_threads(),
+            sum("tp-layers" in m.path for m in process.memory_maps()),
+        )
 
     assert cycle(4) == cycle(200)
 
 
 @on_ranks(2)
 def test_a_data_loader_that_forks():
-    for batch in torch.utils.data.DataLoader(range(4), num_workers=2, multiprocessing_context="fork"):
+    for batch in torch.utils.data.DataLoader(
+        range(4), num_workers=2, multiprocessing_context="fork"
+    ):
         check_op(Setting(), OPS[batch.item()], [3, 3], 4, [5, 5])
     if (child := os.fork()) == 0:
         try:
@@ -124,7 +132,9 @@ def test_threads(backend):
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(work, [dist.new_group(), dist.new_group()]))
         # One group from two threads in turn, as when autograd has a thread of its own.
-        check_mlp(Setting(backend), (4, 3), 5, call=lambda model, x: threads.submit(model, x).result())
+        check_mlp(
+            Setting(backend), (4, 3), 5, call=lambda model, x: threads.submit(model, x).result()
+        )
     assert threading.active_count() <= 5
 
 
@@ -153,8 +163,15 @@ def test_a_large_call_streams_through_the_workspace(backend):
 
 
 def test_int8_weights_are_never_widened_whole():
-    a, weight, out = torch.ones(2, 4096).half(), torch.ones(4096, 8192, dtype=torch.int8), torch.ones(2, 8192).half()
-    assert peak_growth(lambda: coc_ops.matmul_all_reduce(a, weight, out, antiquant_scale=a[0, :1])) < 16 << 20
+    a, weight, out = (
+        torch.ones(2, 4096).half(),
+        torch.ones(4096, 8192, dtype=torch.int8),
+        torch.ones(2, 8192).half(),
+    )
+    assert (
+        peak_growth(lambda: coc_ops.matmul_all_reduce(a, weight, out, antiquant_scale=a[0, :1]))
+        < 16 << 20
+    )
     assert (out == 4096).all()
 
 

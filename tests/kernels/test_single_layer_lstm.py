@@ -27,7 +27,12 @@ def oracle(reverse, bias, lengths):
     own = [p for name, p in lstm.named_parameters() if name.endswith("reverse") == reverse]
     inputs = x, torch.cat(own[:2], 1), own[2] + own[3] if bias else None, h0[side], c0[side]
     dw = torch.cat([p.grad for p in own[:2]], 1)
-    return inputs, outputs, grads, (dw, own[2].grad if bias else None, x.grad, h0.grad[side], c0.grad[side])
+    return (
+        inputs,
+        outputs,
+        grads,
+        (dw, own[2].grad if bias else None, x.grad, h0.grad[side], c0.grad[side]),
+    )
 
 
 def check(dtype, reverse=False, order="ijfo", bias=True, padding="mask"):
@@ -38,12 +43,16 @@ def check(dtype, reverse=False, order="ijfo", bias=True, padding="mask"):
         return torch.cat([i, j, f, o])
 
     inputs, outputs, grads, wanted = oracle(reverse, bias, LENGTHS if padding else [T] * B)
-    x, w, b, h0, c0, dy, dh, dc = (None if t is None else t.detach().to(dtype) for t in (*inputs, *grads))
+    x, w, b, h0, c0, dy, dh, dc = (
+        None if t is None else t.detach().to(dtype) for t in (*inputs, *grads)
+    )
     w, b = ordered(w), ordered(b)
     valid = (torch.arange(T)[:, None] < torch.tensor(LENGTHS))[..., None]
     if padding:
         x, dy = x.masked_fill(~valid, torch.nan), dy.masked_fill(~valid, torch.nan)
-    mask = {None: None, "lengths": torch.tensor(LENGTHS), "mask": valid.expand(T, B, H).to(dtype)}[padding]
+    mask = {None: None, "lengths": torch.tensor(LENGTHS), "mask": valid.expand(T, B, H).to(dtype)}[
+        padding
+    ]
     options = {"direction": "REDIRECTIONAL" if reverse else "UNIDIRECTIONAL", "gate_order": order}
 
     y, h, c, i, j, f, o, tanhct = single_layer_lstm(x, w, b, h0, c0, mask, **options)
@@ -53,7 +62,9 @@ def check(dtype, reverse=False, order="ijfo", bias=True, padding="mask"):
     expect("y from the gates", o * tanhct, y, tolerance)
     if not reverse:
         expect("c from the gates", f[1] * c[0] + i[1] * j[1], c[1], tolerance)
-    got = single_layer_lstm_grad(x, w, b, None, h0, c0, h, c, dy, dh, dc, i, j, f, o, tanhct, mask, **options)
+    got = single_layer_lstm_grad(
+        x, w, b, None, h0, c0, h, c, dy, dh, dc, i, j, f, o, tanhct, mask, **options
+    )
     wanted = ordered(wanted[0]), ordered(wanted[1]), *wanted[2:]
     for name, ours, theirs in zip(("dw", "db", "dx", "dh", "dc"), got, wanted, strict=True):
         assert ours.dtype == dtype
@@ -76,7 +87,9 @@ def test_without_the_extension(dtype):
 
 
 def test_native_activations_are_accurate_everywhere():
-    x = torch.cat([torch.linspace(-100, 100, 4001), torch.logspace(-30, 0, 50), torch.tensor([torch.nan])])
+    x = torch.cat(
+        [torch.linspace(-100, 100, 4001), torch.logspace(-30, 0, 50), torch.tensor([torch.nan])]
+    )
     zeros = torch.zeros(1, len(x), 1)
     w = torch.tensor([[1.0, 0.0]] * 4)
     i, j = single_layer_lstm(x.view(1, -1, 1), w, None, zeros, zeros)[3:5]
@@ -104,6 +117,12 @@ def test_the_cell_state_is_carried_in_fp32():
 )
 def test_bad_arguments(change, message):
     state = torch.zeros(1, 2, 1)
-    good = {"x": torch.zeros(2, 2, 3), "w": torch.zeros(4, 4), "b": None, "init_h": state, "init_c": state}
+    good = {
+        "x": torch.zeros(2, 2, 3),
+        "w": torch.zeros(4, 4),
+        "b": None,
+        "init_h": state,
+        "init_c": state,
+    }
     with pytest.raises(ValueError, match=message):
         single_layer_lstm(**good | change)

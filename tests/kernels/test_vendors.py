@@ -37,12 +37,18 @@ def test_cuda_ops_and_layers():
         check_mlp(Setting("cuda"), (32 * size, 4, 16), 25)
         assert calls == {"fused_all_gather_matmul": 2, "fused_matmul_reduce_scatter": 2}
         with pytest.warns(FallbackWarning, match="instead of cuda: .* equal shards"):
-            assert backend_of(check_op, Setting(), OPS[0], [128, 129, 130][:size], 8, [8] * size) == "shm"
+            assert (
+                backend_of(check_op, Setting(), OPS[0], [128, 129, 130][:size], 8, [8] * size)
+                == "shm"
+            )
 
 
 @on_ranks(2)
 def test_one_gpu_without_peer_access_moves_all_ranks():
-    with gpus(peer_access=dist.get_rank() == 0), pytest.warns(FallbackWarning, match="rank 1: no peer"):
+    with (
+        gpus(peer_access=dist.get_rank() == 0),
+        pytest.warns(FallbackWarning, match="rank 1: no peer"),
+    ):
         assert backend_of(check_op, Setting(), OPS[0], [128, 128], 8, [8, 8]) == "shm"
 
 
@@ -56,7 +62,13 @@ def test_npu_takes_exactly_what_the_chip_can(chip):
             able = size != 3 and not (chip == A3 and all_reduces)
             for at, splits, shared, local, within_limits in [
                 (HALF, [4] * size, 256, [300] * size, True),
-                (HALF, [4] * size, 256, [0, 7, 300, 256][:size], True),  # local sizes decide nothing
+                (
+                    HALF,
+                    [4] * size,
+                    256,
+                    [0, 7, 300, 256][:size],
+                    True,
+                ),  # local sizes decide nothing
                 (HALF, [4] * size, 255, [300] * size, not gathers),
                 (HALF, [1] * size, 65535, [2] * size, False),
                 (HALF, [4, 5, 0, 1][:size], 256, [300] * size, all_reduces),
@@ -64,7 +76,13 @@ def test_npu_takes_exactly_what_the_chip_can(chip):
                 (Setting(), [4] * size, 256, [300] * size, False),
             ]:
                 backend = backend_of(check_op, at, op, splits, shared, local)
-                assert (backend == "npu") == (able and within_limits), (op, at, splits, shared, local)
+                assert (backend == "npu") == (able and within_limits), (
+                    op,
+                    at,
+                    splits,
+                    shared,
+                    local,
+                )
 
 
 @on_ranks(2)
@@ -97,7 +115,9 @@ def test_a_vendor_that_fails_its_trial_serves_nobody(fault, message):
     with ascend(A950) as torch_npu:
         good = torch_npu.npu_mm_reduce_scatter_base
         wrong = lambda *args, **kwargs: good(*args, **kwargs) + dist.get_rank()  # noqa: E731
-        torch_npu.npu_mm_reduce_scatter_base = wrong if fault == "wrong" else mock.Mock(side_effect=RuntimeError)
+        torch_npu.npu_mm_reduce_scatter_base = (
+            wrong if fault == "wrong" else mock.Mock(side_effect=RuntimeError)
+        )
         with pytest.warns(FallbackWarning, match=message) as seen:
             for op in OPS:
                 assert backend_of(check_op, HALF, op, [2, 2], 256, [256, 256]) == "shm"

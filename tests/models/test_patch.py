@@ -18,7 +18,14 @@ from megatron_models import build, make_config, start, token_losses, train
 from ranks import on_ranks, run_ranks
 from tp_layers import stats
 from tp_layers.kernels import FallbackWarning, partial_sums
-from tp_layers.models import norm_fix, patch_megatron, patch_model, report, unpatch_megatron, unpatch_model
+from tp_layers.models import (
+    norm_fix,
+    patch_megatron,
+    patch_model,
+    report,
+    unpatch_megatron,
+    unpatch_model,
+)
 
 TOKENS = torch.arange(16).view(2, 8)
 
@@ -81,16 +88,22 @@ def test_rank_0_says_once_what_was_fused_and_what_was_left():
     model = build()
     model.decoder.layers[1].mlp.linear_fc2.__class__ = Special
     found = patch_model(model)
-    assert found.left == {"decoder.layers.1.mlp.linear_fc2": "this Special has a forward of its own"}
+    assert found.left == {
+        "decoder.layers.1.mlp.linear_fc2": "this Special has a forward of its own"
+    }
     assert len(found.swapped) == 8
     report._said.clear()
-    with mock.patch.object(logging.getLogger("tp_layers"), "handlers", [handler := mock.Mock(level=0)]):
+    with mock.patch.object(
+        logging.getLogger("tp_layers"), "handlers", [handler := mock.Mock(level=0)]
+    ):
         patch_megatron()
         fused_calls(model), fused_calls(model)
     messages = [call.args[0].getMessage() for call in handler.handle.call_args_list]
     assert len(messages) == 1 - dist.get_rank()
     for message in messages:
-        assert "on backend shm, 8 layers fused, 1 left" in message and "forward of its own" in message
+        assert (
+            "on backend shm, 8 layers fused, 1 left" in message and "forward of its own" in message
+        )
 
 
 @on_ranks(1)
@@ -113,7 +126,10 @@ def test_the_unknown_goes_to_stock_with_one_warning():
     layer, x = column(), torch.randn(2, 1, 4)
     wanted, before = layer(x), stats()
     patch_megatron()
-    with pytest.warns(FallbackWarning, match="argument novel"), pytest.raises(TypeError, match="novel"):
+    with (
+        pytest.warns(FallbackWarning, match="argument novel"),
+        pytest.raises(TypeError, match="novel"),
+    ):
         layer(x, novel=1)
     layer.use_inference_optimized_all_gather = True
     with warnings.catch_warnings(record=True) as seen:
@@ -150,7 +166,9 @@ def test_accumulation_into_main_grad(route):
         vars(layer.weight).update(__fsdp_param__=True, get_main_grad=lambda: main_grad)
     kernel = mock.Mock(side_effect=lambda x, dy, total: total.add_(dy.float().T @ x.float()))
     with (
-        mock.patch.object(partial_sums, "_apex", lambda: SimpleNamespace(wgrad_gemm_accum_fp32=kernel)),
+        mock.patch.object(
+            partial_sums, "_apex", lambda: SimpleNamespace(wgrad_gemm_accum_fp32=kernel)
+        ),
         mock.patch.object(partial_sums, "_apex_serves", lambda tensor: route == "apex"),
     ):
         layer(torch.ones(3, 1, 4, dtype=torch.bfloat16))[0].sum().backward()
@@ -159,7 +177,9 @@ def test_accumulation_into_main_grad(route):
 
 
 def sharded(model):
-    return model.sharded_state_dict(metadata={"dp_cp_group": parallel_state.get_data_parallel_group(True)})
+    return model.sharded_state_dict(
+        metadata={"dp_cp_group": parallel_state.get_data_parallel_group(True)}
+    )
 
 
 @on_ranks(2)

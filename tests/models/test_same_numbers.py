@@ -19,7 +19,10 @@ FUSION = {"gradient_accumulation_fusion": True}
 CASES = {
     **{f"{kind} tp{tp}": (tp, {"kind": kind}) for kind in ("gpt", "llama") for tp in (1, 2, 4)},
     **{f"{kind} tp2": (2, {"kind": kind, "tied": kind != "moe"}) for kind in ("bert", "t5", "moe")},
-    **{f"{k} no sp": (2, {"kind": k, "sequence_parallel": False}) for k in ("gpt", "llama", "bert", "t5")},
+    **{
+        f"{k} no sp": (2, {"kind": k, "sequence_parallel": False})
+        for k in ("gpt", "llama", "bert", "t5")
+    },
     "moe tp1": (1, {"kind": "moe", **FUSION}),
     "moe fusion": (2, {"kind": "moe", **FUSION}),
     "pp x tp": (4, {"pp": 2, "tied": True, **FUSION}),
@@ -45,7 +48,9 @@ class Lora(nn.Module):
         config, self.base = base.config, base
         self.down = nn.Linear(base.input_size, 4, bias=False)
         self.down.weight.sequence_parallel = True
-        self.up = ColumnParallelLinear(4, base.output_size, config=config, init_method=config.init_method, bias=False)
+        self.up = ColumnParallelLinear(
+            4, base.output_size, config=config, init_method=config.init_method, bias=False
+        )
 
     def forward(self, x):
         y, bias = self.base(x)
@@ -87,5 +92,7 @@ def test_every_linear_is_fused_in_both_directions():
     train(build(), steps=1, lengths=(16,))
     calls = Counter(stats()) - before
     columns, rows = 2 * 2 + 1, 2 * 2
-    assert calls["all_gather_matmul", "shm"] == calls["matmul_reduce_scatter", "shm"] == columns + rows
+    assert (
+        calls["all_gather_matmul", "shm"] == calls["matmul_reduce_scatter", "shm"] == columns + rows
+    )
     assert calls["all_gather_weight_grad", "shm"] == columns

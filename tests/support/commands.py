@@ -80,7 +80,9 @@ def _rank(rank, arguments, ranks, port, folder, prepare):
     from tp_layers.recipes.cli import main
 
     for descriptor in (1, 2):
-        os.dup2(os.open(f"{folder}/{descriptor}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+        os.dup2(
+            os.open(f"{folder}/{descriptor}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor
+        )
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)

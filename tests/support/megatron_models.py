@@ -77,7 +77,9 @@ def build(kind="gpt", tied=False, parallel_output=True, **options):
         model = BertModel(config, 0, bert_layer_local_spec, add_binary_head=False, **common)
     elif kind == "t5":
         encoder = t5_spec.get_t5_encoder_with_local_block_spec(2)
-        model = T5Model(config, config, encoder, t5_spec.get_t5_decoder_with_local_block_spec(2), **common)
+        model = T5Model(
+            config, config, encoder, t5_spec.get_t5_decoder_with_local_block_spec(2), **common
+        )
     else:
         spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization=config.normalization)
         positions = "rope" if kind == "llama" else "learned_absolute"
@@ -99,7 +101,9 @@ def token_losses(model, tokens):
     positions = torch.arange(length).expand_as(tokens)
     if inner.parallel_output:
         return model(tokens, positions, future, labels=labels)
-    return F.cross_entropy(model(tokens, positions, future).transpose(1, 2), labels, reduction="none")
+    return F.cross_entropy(
+        model(tokens, positions, future).transpose(1, 2), labels, reduction="none"
+    )
 
 
 def train(model, steps=3, lengths=(LENGTH, LENGTH), overlap=False):
@@ -114,7 +118,10 @@ def train(model, steps=3, lengths=(LENGTH, LENGTH), overlap=False):
         lr=3e-3, use_distributed_optimizer=overlap, initial_loss_scale=1024, **precision
     )
     optimizer = get_megatron_optimizer(settings, [ddp])
-    config.finalize_model_grads_func, config.grad_scale_func = finalize_model_grads, optimizer.scale_loss
+    config.finalize_model_grads_func, config.grad_scale_func = (
+        finalize_model_grads,
+        optimizer.scale_loss,
+    )
     config.no_sync_func = ddp.no_sync if overlap else None
     generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
 

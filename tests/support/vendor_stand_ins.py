@@ -75,7 +75,9 @@ class _Ascend:
             assert size % 32 == 0 and size < k
             assert antiquant_scale.shape in ([(-(-k // size), n)] if size else [(1,), (n,), (1, n)])
             offset = 0 * antiquant_scale if antiquant_offset is None else antiquant_offset
-            scale, offset = (v.repeat_interleave(size, 0)[:k] if size else v for v in (antiquant_scale, offset))
+            scale, offset = (
+                v.repeat_interleave(size, 0)[:k] if size else v for v in (antiquant_scale, offset)
+            )
             weight = (weight + offset) * scale
         total = x1.float() @ weight
         dist.all_reduce(total, group=group)
@@ -147,7 +149,12 @@ def fused_lstm_cell():
         i, f, g, o = workspace.chunk(4, 1)
         dc = grad_cy + torch.ops.aten.tanh_backward(grad_hy * o, cy.tanh())
         sigmoid, tanh = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
-        grads = sigmoid(dc * g, i), sigmoid(dc * cx, f), tanh(dc * i, g), sigmoid(grad_hy * cy.tanh(), o)
+        grads = (
+            sigmoid(dc * g, i),
+            sigmoid(dc * cx, f),
+            tanh(dc * i, g),
+            sigmoid(grad_hy * cy.tanh(), o),
+        )
         return torch.cat(grads, 1), dc * f, cx.new_empty(0)
 
     with (

@@ -10,7 +10,13 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from ranks import on_ranks
-from tp_layers import ColumnParallelLinear, RowParallelLinear, SequenceParallelLSTM, gather_sequence, stats
+from tp_layers import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    SequenceParallelLSTM,
+    gather_sequence,
+    stats,
+)
 from tp_layers.kernels import coc_ops
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.setting import Setting
@@ -19,13 +25,19 @@ EXACT = Setting(dtype=torch.float64)
 
 
 def mlp(**options):
-    return nn.Sequential(ColumnParallelLinear(4, 6, **options), nn.Tanh(), RowParallelLinear(6, 4, **options))
+    return nn.Sequential(
+        ColumnParallelLinear(4, 6, **options), nn.Tanh(), RowParallelLinear(6, 4, **options)
+    )
 
 
 def results(call, model, x, *arguments):
     x, before = x.detach().requires_grad_(), Counter(stats())
     y = call(x, *arguments)
-    return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()]), Counter(stats()) - before
+    return (
+        y,
+        torch.autograd.grad(y.square().sum(), [x, *model.parameters()]),
+        Counter(stats()) - before,
+    )
 
 
 @pytest.mark.parametrize("kind", ["mlp", "mlp without sp", "uneven mlp", "lstm"])
@@ -42,7 +54,11 @@ def test_changing_lengths_compile_at_most_twice_and_stay_fused(kind, checkpointe
         forward = lambda x, length: model[2](model[1](model[0](x, seq_len=length)))  # noqa: E731
 
     def call(x, length):
-        return checkpoint(forward, x, length, use_reentrant=False) if checkpointed else forward(x, length)
+        return (
+            checkpoint(forward, x, length, use_reentrant=False)
+            if checkpointed
+            else forward(x, length)
+        )
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(call, fullgraph=True, backend=counter)

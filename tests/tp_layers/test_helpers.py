@@ -26,7 +26,9 @@ def test_training_follows_the_unsharded_model(norm_type):
     whole = nn.Sequential(*layers()).double()
     norm, up, gelu, down = layers()
     column = ColumnParallelLinear.from_linear(up, uneven=True)
-    model = nn.Sequential(norm, column, gelu, RowParallelLinear.from_linear(down, uneven=True)).double()
+    model = nn.Sequential(
+        norm, column, gelu, RowParallelLinear.from_linear(down, uneven=True)
+    ).double()
     optimizer = torch.optim.SGD([*whole.parameters(), *model.parameters()], lr=0.5)
     for length in (8, 2, 6):
         x = torch.randn(length, 2, 4, dtype=torch.float64, requires_grad=True)
@@ -63,4 +65,6 @@ def test_gather_sequence_can_sum_partial_gradients():
 def test_token_ids_split_and_gather():
     tokens = torch.arange(14).view(7, 2)
     for dtype in (torch.int64, torch.bool):
-        assert torch.equal(gather_sequence(split_sequence(tokens.to(dtype)), seq_len=7), tokens.to(dtype))
+        assert torch.equal(
+            gather_sequence(split_sequence(tokens.to(dtype)), seq_len=7), tokens.to(dtype)
+        )

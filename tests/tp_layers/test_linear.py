@@ -21,7 +21,14 @@ EXACT = Setting(dtype=torch.float64)
 @pytest.mark.parametrize("backend", ["shm", "pipeline", "reference"])
 @on_ranks(1, 2, 3, 4)
 def test_equals_the_unsharded_model(backend):
-    shapes = [((12, 2, 6), 24), ((7, 3, 5), 11), ((2, 5), 3), ((1, 2, 2, 4), 4), ((600, 2, 9), 17), ((0, 2, 3), 5)]
+    shapes = [
+        ((12, 2, 6), 24),
+        ((7, 3, 5), 11),
+        ((2, 5), 3),
+        ((1, 2, 2, 4), 4),
+        ((600, 2, 9), 17),
+        ((0, 2, 3), 5),
+    ]
     for dtype, (shape, hidden), sharded in itertools.product(TOLERANCES, shapes, (True, False)):
         check_mlp(Setting(backend, dtype), shape, hidden, sharded)
     check_mlp(Setting(backend, chunks=3), (13, 2, 6), 6 * dist.get_world_size(), keep_gathered=True)
@@ -88,13 +95,18 @@ def test_gathered_outputs_whole_inputs_and_returned_biases(skip_bias_add):
     column = ColumnParallelLinear.from_linear(whole, gather_output=True, **options)
     row = RowParallelLinear.from_linear(whole, input_is_parallel=False, uneven=True, **options)
     own_x, row_x = share(x.detach()).requires_grad_(), x.detach().requires_grad_()
-    for result, wanted, grad in ((column(own_x, seq_len=8), whole(x), dy), (row(row_x), share(whole(x)), share(dy))):
+    for result, wanted, grad in (
+        (column(own_x, seq_len=8), whole(x), dy),
+        (row(row_x), share(whole(x)), share(dy)),
+    ):
         y = sum(result) if skip_bias_add else result
         expect("y", y, wanted, 1e-5)
         y.backward(grad)
     got = own_x, column.weight, column.bias, row_x, row.weight, row.bias
     dw, db = whole.weight.grad, whole.bias.grad
-    for tensor, wanted in zip(got, (share(x.grad), share(dw), share(db), x.grad, share(dw, 1), db), strict=True):
+    for tensor, wanted in zip(
+        got, (share(x.grad), share(dw), share(db), x.grad, share(dw, 1), db), strict=True
+    ):
         expect("gradient", tensor.grad, wanted, 1e-5)
 
 

@@ -50,7 +50,10 @@ def test_a_state_larger_than_the_workspace():
 
 @on_ranks(2)
 def test_frozen_weights():
-    for frozen in (["weight_hh_l0", "bias_ih_l1", "weight_hr_l1"], ["weight_ih_l0", "weight_ih_l1_reverse"]):
+    for frozen in (
+        ["weight_hh_l0", "bias_ih_l1", "weight_hr_l1"],
+        ["weight_ih_l0", "weight_ih_l1_reverse"],
+    ):
         check_lstm(EXACT, 4, 2, 3, 5, frozen=frozen, **EVERYTHING)
 
 
@@ -85,7 +88,9 @@ def test_conversions_and_memory():
     back, x = ours.to_lstm(), torch.randn(2, 4, 5)
     torch.testing.assert_close(back.state_dict(), whole.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(back(x), whole(x))
-    held = sum(p.untyped_storage().nbytes() for p in SequenceParallelLSTM.from_lstm(whole).parameters())
+    held = sum(
+        p.untyped_storage().nbytes() for p in SequenceParallelLSTM.from_lstm(whole).parameters()
+    )
     assert held * dist.get_world_size() == sum(p.nbytes for p in whole.parameters())
 
 

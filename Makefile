@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: setup demo test lint stress sanitize compat
+
+setup: $(READY)
+
+$(READY): pyproject.toml setup.py $(wildcard kernels/native/*.[ch])
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/tp-layers train gpt-tiny --tp 2 --use-coc --steps 600
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The soak at 100,000 calls, and 100 kills of a training run.
+stress: $(READY)
+	$(BIN)/pytest --stress -k 'soak or kills'
+
+sanitize: $(READY)
+	scripts/sanitize.sh $(BIN)/python
+
+# Patched against stock on the oldest and the newest megatron-core. The newest needs Python 3.12.
+OLDEST_PYTHON ?= $(PYTHON)
+NEWEST_PYTHON ?= python3.12
+compat:
+	scripts/compat.sh $(OLDEST_PYTHON) 'megatron-core==0.12.*' '$(TORCH)'
+	scripts/compat.sh $(NEWEST_PYTHON) megatron-core '$(TORCH)'

@@ -1,0 +1,146 @@
+import argparse
+import re
+import subprocess
+import sys
+from types import ModuleType
+from unittest import mock
+
+import pytest
+
+from commands import COMMAND, free_port, words
+from tp_layers.models import add_arguments, flags
+
+
+@pytest.fixture
+def patch():
+    with mock.patch.object(flags, "patch_megatron") as patch:
+        yield patch
+
+
+def parse(line, *own_flags):
+    parser = argparse.ArgumentParser()
+    for flag in own_flags:
+        parser.add_argument(flag, action="store_true")
+    parser.add_argument("--transformer-impl", default="local")
+    return add_arguments(add_arguments(parser)).parse_args(line.split())
+
+
+@pytest.mark.parametrize(
+    "line, options",
+    [
+        ("", None),
+        ("--coc-parallel-num 4", None),
+        ("--use-coc", {}),
+        (
+            "--use-coc --coc-backend pipeline --coc-parallel-num 4",
+            {"backend": "pipeline", "chunks": 4},
+        ),
+        ("--coc-keep-gathered --use-coc", {"keep_gathered": True}),
+        ("--use-ascend-coc --coc-parallel-num 2 --coc-mode 2", {"chunks": 2}),
+        ("--use-ascend-coc --coc-parallel-num 2 --coc-fused-kernel", {}),
+        ("--use-ascend-mc2", {}),
+        ("--use-ascend-coc --coc-mode 1", {"backend": "reference"}),
+        ("--use-ascend-coc --coc-mode 0", None),
+    ],
+)
+def test_parsing_is_enough(patch, line, options):
+    parse(line)
+    defaults = {"backend": None, "chunks": None, "keep_gathered": False}
+    assert patch.call_args_list == ([] if options is None else [mock.call(**defaults | options)])
+
+
+def test_beside_mindspeed(patch, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "mindspeed", ModuleType("mindspeed"))
+    add_arguments(argparse.ArgumentParser()).add_argument("--coc-mode")  # it may register later
+    parse("--use-ascend-mc2", "--use-ascend-mc2")
+    assert not patch.called
+    with pytest.raises(SystemExit):
+        parse("--use-coc --use-ascend-mc2", "--use-ascend-mc2")
+    assert "beside MindSpeed's own --use-ascend-mc2" in capsys.readouterr().err
+
+
+def test_local_is_chosen_only_without_transformer_engine(patch, monkeypatch, capsys):
+    line = "--use-coc --transformer-impl transformer_engine"
+    monkeypatch.setitem(sys.modules, "transformer_engine", None)
+    assert parse(line).transformer_impl == "local"
+    monkeypatch.setitem(sys.modules, "transformer_engine", ModuleType("transformer_engine"))
+    with pytest.raises(SystemExit):
+        parse(line)
+    assert "--transformer-impl local" in capsys.readouterr().err
+
+
+def launch(script, *arguments):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    line = words(torchrun, "--master-port", free_port(), "-m tp_layers run", script, *arguments)
+    done = subprocess.run(line, capture_output=True, text=True, cwd=script.parent)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout + done.stderr
+
+
+SCRIPT = """
+import argparse, torch, torch.distributed as dist
+import beside, megatron_models, tp_layers
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--steps", type=int)
+steps = parser.parse_args().steps
+assert __name__ == "__main__" and beside.ones().cuda().device == torch.ones(1, device="cuda").device
+dist.init_process_group("gloo")
+megatron_models.start()
+loss = megatron_models.train(megatron_models.build(), steps)[-1, 0]
+print(f"loss {loss:.4f} fused {bool(tp_layers.stats())};")
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_an_unchanged_script_with_and_without_the_flag(tmp_path):
+    (script := tmp_path / "pretrain.py").write_text(SCRIPT)
+    (tmp_path / "beside.py").write_text(
+        "import torch\ndef ones(): return torch.ones(1, device='cuda')"
+    )
+    stock, fused = launch(script, "--steps 2"), launch(script, "--use-coc --steps 2")
+    (loss,) = set(re.findall(r"loss (\S+) fused False;", stock))
+    assert fused.count(f"loss {loss} fused True;") == 2
+    assert fused.count("runs on the CPU") == fused.count("on backend shm, 9 layers fused") == 1
+
+
+PRETRAIN_GPT = """
+--tensor-model-parallel-size 2 --sequence-parallel --transformer-impl local
+--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --max-position-embeddings 32
+--micro-batch-size 2 --global-batch-size 4 --train-iters 5 --lr 1e-3 --log-interval 1
+--eval-iters 1 --eval-interval 100 --mock-data --tokenizer-type NullTokenizer --vocab-size 255
+--num-workers 0
+"""
+
+
+def test_the_real_pretrain_gpt(request):
+    if (checkout := request.config.getoption("--megatron-lm")) is None:
+        pytest.skip("pass --megatron-lm=CHECKOUT")
+    logs = [
+        launch(checkout.resolve() / "pretrain_gpt.py", PRETRAIN_GPT, flag)
+        for flag in ("", "--use-coc")
+    ]
+    stock, fused = (
+        [float(x) for x in re.findall(r"(?:lm loss|grad norm): (\S+)", log)] for log in logs
+    )
+    assert len(stock) == 10 and fused == pytest.approx(stock, rel=1e-3)
+    assert ["9 layers fused" in log for log in logs] == [False, True]
+
+
+def test_megatron_on_cpu_leaves_torch_alone():
+    program = """
+import sys, torch
+from tp_layers.models import enable_megatron_on_cpu, patch_megatron
+assert "megatron" not in sys.modules
+def snapshot(): return dict(vars(torch.cuda)), torch.zeros, torch.Tensor.cuda, torch.Tensor.type, torch.compile
+before = snapshot()
+enable_megatron_on_cpu()
+import megatron.core
+assert all(vars(torch.cuda)[name] is value for name, value in before[0].items())
+assert snapshot()[1:] == before[1:]
+graphs = []
+torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+assert graphs
+"""
+    subprocess.run([*COMMAND[:2], "-c", program], check=True)

@@ -1,0 +1,78 @@
+import dataclasses
+import sys
+from unittest import mock
+
+import pytest
+
+from tp_layers.recipes import cli, recipe, train
+from tp_layers.recipes.errors import UserError
+
+
+@pytest.mark.parametrize("name", recipe.presets())
+def test_every_preset_is_sound_and_survives_saving(name, tmp_path):
+    preset = recipe.load_recipe(name)
+    recipe.check_values(preset)
+    sized = dataclasses.replace(
+        preset, model=dataclasses.replace(preset.model, positions=preset.context)
+    )
+    assert recipe.data_parallel_size(sized, preset.tp * 2) == 2
+    (tmp_path / "saved.toml").write_bytes(
+        recipe.to_toml(preset).replace("\n", "\r\n").encode("utf-16")
+    )
+    assert recipe.load_recipe(str(tmp_path / "saved.toml")) == preset
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("lr = 1\nstesp = 3", "line 2: unknown key 'stesp'; did you mean 'steps'"),
+        ("[model]\nwidht = 3", "line 2: unknown key 'model.widht'; did you mean 'width'"),
+        ("heads = 3", "did you mean 'model.heads'"),
+        ('steps = "3"', "line 1: steps must be of type int"),
+        ("steps = true", "steps must be of type int"),
+        ('dtype = "fp8"', "dtype must be one of fp32, bf16, fp16"),
+        ("\nsteps = ", "line 2"),
+        ("format = 2", "has format 2"),
+    ],
+)
+def test_a_bad_recipe_gets_its_line_and_cause(tmp_path, text, message):
+    (tmp_path / "my.toml").write_text(text + "\n")
+    with pytest.raises(UserError, match=rf"my\.toml.*{message}"):
+        recipe.load_recipe(str(tmp_path / "my.toml"))
+
+
+def test_paths_in_a_recipe_start_at_its_folder(tmp_path):
+    (tmp_path / "my.toml").write_text('data = "text.txt"')
+    (tmp_path / "text.txt").touch()
+    assert recipe.load_recipe(str(tmp_path / "my.toml")).data == str(tmp_path / "text.txt")
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("gpt-tiny --tp 3", "model.heads (4) must divide by tp (3)"),
+        ("llama-tiny --tp 4", "model.kv_heads (2) must divide by tp (4)"),
+        ("gpt-tiny --pp 3", "model.layers (4) must divide by pp (3)"),
+        ("lstm-tiny --pp 2", "an LSTM has no pipeline stages"),
+        ("gpt-tiny --dp 5", "batch (12) must divide by dp"),
+        ("gpt-tiny --tp 2 --context 7", "context (7) must divide by tp"),
+        ("gpt-tiny --steps 0", "steps must be at least 1"),
+        ("gpt-tiny --lr nan", "lr must be at least 0"),
+        ("gpt-tiny --coc-backend smh", "unknown backend 'smh'"),
+        ("gpt-tiny --data nowhere.txt", "nowhere.txt: no such file"),
+        ("gpt-tny", "did you mean 'gpt-tiny'"),
+    ],
+)
+def test_the_impossible_is_refused_before_any_rank_starts(
+    line, message, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["tp-layers", "train", *line.split()])
+    with mock.patch.object(train, "launch") as launch, pytest.raises(SystemExit, match="1"):
+        cli.main()
+    assert message in capsys.readouterr().err and not launch.called and not list(tmp_path.iterdir())
+
+
+def test_torchruns_ranks_must_fit_the_layout():
+    with pytest.raises(UserError, match="has 6 ranks, but tp × pp × dp is 2 × 2 × 1"):
+        recipe.data_parallel_size(recipe.Recipe(tp=2, pp=2), 6)

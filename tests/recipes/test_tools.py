@@ -1,0 +1,88 @@
+"""verify, bench, and a job on two hosts."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from commands import SMALL, metrics, run, words
+from tp_layers.recipes.bench.report import summarize
+from tp_layers.recipes.bench.timing import Measurement
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_verify_passes_and_explains_what_is_unavailable():
+    out = run("verify", ranks=2).ok()
+    assert "cuda: unavailable (it is for cuda devices)" in out and "megatron-core" in out
+    assert len(re.findall(r": available; \d\d passed, 0 failed, 0 outside", out)) == 3
+
+
+def installed(folder, source):
+    """Python source that installs `source` as another package's backend."""
+    (folder / "my_backend.py").write_text(source)
+    (info := folder / "my_backend-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my-backend\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[tp_layers.backends]\nmine = my_backend:MyBackend\n")
+    return f"import sys; sys.path.append({str(folder)!r})"
+
+
+@pytest.mark.parametrize(
+    "plant, verdict",
+    [
+        ("", "mine: available; [1-9]\\d passed, 0 failed"),
+        ("out += 1", r"mine: FAILED \(rank 0: its matmul_all_reduce differs"),
+        ("out += out.dtype.itemsize == 8", "FAILED mine matmul_all_reduce torch.float64"),
+    ],
+)
+def test_the_docs_backend_passes_and_a_planted_fault_does_not(tmp_path, plant, verdict):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)
+    (source,) = (block for block in blocks if "class MyBackend" in block)
+    result = run(
+        "verify --backend mine", ranks=2, prepare=installed(tmp_path, f"{source}        {plant}\n")
+    )
+    assert result.status == bool(plant) and re.search(verdict, result.out), result
+
+
+@pytest.mark.parametrize(
+    "suite, shape, rows, baselines",
+    [
+        ("ops", "8x4x6", 3, {"torch", "collective", "serial"}),
+        ("mlp", "8x4x6", 1, {"torch", "collective", "dtensor"}),
+        ("lstm", "3x2x6", 1, {"torch", "collective", "torch-fp32"}),
+        ("step", "8x2x16", 1, {"torch", "collective"}),
+    ],
+)
+def test_bench_writes_a_table_json_and_a_plot(tmp_path, suite, shape, rows, baselines):
+    out = run("bench", suite, "--seconds 0 --shapes", shape, "--out", tmp_path, ranks=2).ok()
+    found = json.loads((tmp_path / "bench.json").read_text())["rows"]
+    assert len(found) == out.count(shape) == rows and (tmp_path / "bench.png").exists()
+    assert all(row["backend"] == "shm" and row["speedup"].keys() == baselines for row in found)
+
+
+def test_the_figures_follow_from_the_times():
+    times = {"ours": 11, "gemm": 10, "serial": 14, "torch": 22}
+    row = summarize({name: Measurement([t, 2 * t, 3 * t], None) for name, t in times.items()})
+    assert (row["speedup"]["torch"], row["over_gemm"], row["hidden"]) == pytest.approx(
+        (2, 1.1, 0.75)
+    )
+
+
+def test_training_on_two_hosts(tmp_path):
+    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
+        pytest.skip("network namespaces need root and iproute2")
+    command = "train gpt-tiny", SMALL, "--tp 2 --steps 3 --out"
+    namespaces = subprocess.check_output(["ip", "netns"])
+    line = words(ROOT / "scripts/two_hosts.sh", "1gbit", *command, tmp_path / "two")
+    subprocess.run(line, check=True, env={**os.environ, "PYTHON": sys.executable}, cwd=tmp_path)
+    run(*command, tmp_path / "one", ranks=2).ok()
+    assert metrics(tmp_path / "two", "backend") == ["pipeline"] * 3
+    assert metrics(tmp_path / "two", "loss") == pytest.approx(
+        metrics(tmp_path / "one", "loss"), abs=1e-5
+    )
+    assert subprocess.check_output(["ip", "netns"]) == namespaces
