@@ -20,6 +20,7 @@ import torch
 
 from tp_layers.models import accumulation, cuda_on_cpu, norm_fix
 from tp_layers.models.import_hooks import after_import, rewrite_imports
+from tp_layers.models.overlay import Overlay
 
 _NAMES = {"cuda": "cuda_on_cpu", "torch.cuda": "torch.cuda_on_cpu"}
 _DEVICE = re.compile(r"cuda(:\d*)?")
@@ -51,7 +52,8 @@ def enable_megatron_on_cpu() -> None:
     after_import("megatron.core.jit", _keep_eager)
     after_import("megatron.core.tensor_parallel.layers", accumulation.do_without_apex)
     after_import("megatron.core.tensor_parallel.mappings", _list_split_sizes)
-    after_import("megatron.core.transformer.torch_norm", lambda _: norm_fix.install("cpu"))
+    after_import("megatron.core", lambda _: norm_fix.install("cpu"))
+    after_import("megatron.core.models.common.embeddings.rotary_pos_embedding", _ignore_device_index)
     after_import("megatron.core.transformer.moe.moe_utils", _define_missing_gemm)
     after_import("megatron.legacy.fused_kernels", _build_no_kernels)
     # The CPU's generator stands in for the GPU's, so it does change within that context.
@@ -100,6 +102,11 @@ def _list_split_sizes(mappings: Any) -> None:
         return stock(ctx, group, input, *(r.tolist() if torch.is_tensor(r) else r for r in rest))
 
     mappings._AllToAll.forward = staticmethod(forward)
+
+
+def _ignore_device_index(rotary: Any) -> None:
+    """It builds torch.device("cuda", current_device()), which takes nothing but an integer."""
+    rotary.torch = Overlay(torch, device=lambda kind, index=None: torch.device(kind))
 
 
 def _define_missing_gemm(moe_utils: Any) -> None:

@@ -16,19 +16,25 @@ _stock: Any = None
 def install(owner: str) -> None:
     """The fix stays until every owner has removed it."""
     global _stock
-    from megatron.core.transformer.torch_norm import WrappedTorchNorm
-
+    wrapper = _wrapper()
     if not _owners:
-        _stock, WrappedTorchNorm.__new__ = WrappedTorchNorm.__new__, staticmethod(_build)
+        _stock, wrapper.__new__ = wrapper.__new__, staticmethod(_build)
     _owners.add(owner)
 
 
 def remove(owner: str) -> None:
-    from megatron.core.transformer.torch_norm import WrappedTorchNorm
-
+    wrapper = _wrapper()
     if _owners == {owner}:
-        WrappedTorchNorm.__new__ = staticmethod(_stock)
+        wrapper.__new__ = staticmethod(_stock)
     _owners.discard(owner)
+
+
+def _wrapper() -> Any:
+    try:
+        from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+    except ImportError:  # where older releases have it
+        from megatron.core.transformer.torch_norm import WrappedTorchNorm
+    return WrappedTorchNorm
 
 
 def _build(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:

@@ -15,6 +15,7 @@ from torch import Tensor
 from tp_layers import collectives
 from tp_layers.kernels.arguments import DTYPES
 from tp_layers.kernels.team import Team, default_group, team_of
+from tp_layers.models.overlay import Overlay
 from tp_layers.models.linears import Options
 
 _ALL_REDUCING = (
@@ -23,16 +24,6 @@ _ALL_REDUCING = (
     "distributed.finalize_model_grads",
     "optimizer.clip_grads",
 )
-
-
-class _Except:
-    """A module, but for some names. Megatron spells out `torch.distributed.all_reduce`."""
-
-    def __init__(self, module: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 def replacements(options: Options) -> list[tuple[Any, str, Any]]:
@@ -71,7 +62,7 @@ def replacements(options: Options) -> list[tuple[Any, str, Any]]:
         return collective
 
     modules = [importlib.import_module(f"megatron.core.{name}") for name in _ALL_REDUCING]
-    routed = _Except(torch, distributed=_Except(dist, all_reduce=all_reduce))
+    routed = Overlay(torch, distributed=Overlay(dist, all_reduce=all_reduce))
     moves = {
         "dist_all_gather_func": collectives.gather_rows,
         "dist_reduce_scatter_func": collectives.reduce_scatter_rows,

@@ -14,7 +14,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import nn
 
 import tp_layers
-from megatron_models import build, make_config, start, token_losses, train
+from megatron_models import build, make_config, needs_checkpoints, start, token_losses, train
 from ranks import on_ranks, run_ranks
 from tp_layers import stats
 from tp_layers.kernels import FallbackWarning, partial_sums
@@ -182,6 +182,7 @@ def sharded(model):
     )
 
 
+@needs_checkpoints
 @on_ranks(2)
 def test_a_checkpoint_written_patched_loads_unpatched_and_back(tmp_path):
     start()
@@ -237,6 +238,7 @@ def train_recurrent(sequence_parallel, folder):
     return history
 
 
+@needs_checkpoints
 @pytest.mark.parametrize("sequence_parallel", [True, False])
 def test_an_lstm_inside_a_megatron_model_trains_as_the_unsharded_one(sequence_parallel, tmp_path):
     ours = run_ranks(2, train_recurrent, sequence_parallel=sequence_parallel, folder=tmp_path)

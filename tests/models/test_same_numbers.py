@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
 
-from megatron_models import build, start, train
+from megatron_models import OLDEST, build, start, train
 from ranks import on_ranks, run_ranks
 from tp_layers import stats
 from tp_layers.models import patch_megatron
@@ -30,7 +30,7 @@ CASES = {
     "bf16": (2, {"dtype": torch.bfloat16, **FUSION}),
     "fp16": (2, {"dtype": torch.float16}),
     "tied": (2, {"tied": True}),
-    "gather_output": (2, {"parallel_output": False}),
+    "gather_output": (2, {"parallel_output": False, "sequence_parallel": not OLDEST}),
     "full recompute": (2, FULL | DROPOUT | FUSION),
     "selective recompute": (2, {"recompute_granularity": "selective", **DROPOUT}),
     "lora": (2, {"lora": True, **FUSION}),
@@ -80,6 +80,8 @@ def compare(pp=1, dp=1, overlap=False, lengths=(16, 16), lora=False, patch=None,
 @pytest.mark.parametrize("name", CASES)
 def test_same_numbers_as_stock(name):
     ranks, options = CASES[name]
+    if OLDEST and options.get("overlap"):
+        pytest.skip("0.12's distributed optimizer needs Transformer Engine")
     # At the least: steps × micro-batches × (two Columns + two Rows) of one layer.
     assert min(run_ranks(ranks, compare, **options)) >= 3 * 2 * 4
 

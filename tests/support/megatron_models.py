@@ -1,5 +1,8 @@
 """Small stock Megatron models, and a loop on Megatron's own DDP, schedule and optimizer."""
 
+from importlib.metadata import version
+
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -19,6 +22,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 
 VOCABULARY, LENGTH = 64, 16
+OLDEST = version("megatron-core").startswith("0.12.")
+needs_checkpoints = pytest.mark.skipif(OLDEST, reason="0.12 cannot write them with this torch")
 KINDS = {
     "llama": {
         "normalization": "RMSNorm",
@@ -76,10 +81,8 @@ def build(kind="gpt", tied=False, parallel_output=True, **options):
     if kind == "bert":
         model = BertModel(config, 0, bert_layer_local_spec, add_binary_head=False, **common)
     elif kind == "t5":
-        encoder = t5_spec.get_t5_encoder_with_local_block_spec(2)
-        model = T5Model(
-            config, config, encoder, t5_spec.get_t5_decoder_with_local_block_spec(2), **common
-        )
+        specs = t5_spec.encoder_model_with_local_spec(), t5_spec.decoder_model_with_local_spec()
+        model = T5Model(config, config, *specs, **common)
     else:
         spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization=config.normalization)
         positions = "rope" if kind == "llama" else "learned_absolute"
