@@ -1,4 +1,4 @@
-"""Checks on the arguments of the public ops. Each error names the argument and what was expected."""
+"""Checks on the public ops' arguments. Each error names the argument and what was expected."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def check_like(
         raise TypeError(f"{name} must have dtype {dtype or first.dtype}, got {tensor.dtype}")
     if tensor.device != first.device:
         raise ValueError(f"{name} must be on device {first.device}, got {tensor.device}")
-    if shapes and not any(tensor.shape == shape for shape in shapes):
+    if shapes and tuple(tensor.shape) not in shapes:
         expected = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name} must have shape {expected}, got {list(tensor.shape)}")
 
@@ -94,22 +94,21 @@ def check_output(
     name: str, output: Tensor, shape: tuple[int, int], input1: Tensor, /, **others: Tensor | None
 ) -> None:
     check_like(name, output, input1, shape)
-    if torch.compiler.is_compiling() or type(output) is not Tensor or output.is_meta:
-        return
     if not output.is_contiguous():  # it is filled from a copy, after the inputs have been read
         if any(n > 1 and step == 0 for n, step in zip(shape, output.stride(), strict=True)):
             raise ValueError(f"{name} must not be an expanded tensor")
         return
-    start, end = _extent(output)
+    if torch.compiler.is_compiling():
+        return
     for other_name, other in (("input1", input1), *others.items()):
-        if other is not None:
-            other_start, other_end = _extent(other)
+        if other is not None and torch._C._is_alias_of(output, other):  # type: ignore[attr-defined]
+            (start, end), (other_start, other_end) = _extent(output), _extent(other)
             if max(start, other_start) < min(end, other_end):
                 raise ValueError(f"{name} overlaps {other_name}; it needs memory of its own")
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
+    start = int(tensor.storage_offset()) * tensor.itemsize
     if tensor.is_contiguous():  # so is every empty tensor
         return start, start + tensor.nbytes
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels import native
-from tp_layers.kernels.scratch import Scratch
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
 
@@ -33,7 +32,7 @@ def cpu_must_widen(dtype: torch.dtype) -> bool:
     """Without instructions for a 16-bit dtype, torch.mm is 5 to 100 times slower than fp32."""
     if dtype not in LOW_PRECISION:
         return False
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features = torch.cpu.get_capabilities()
     has_instructions = any(features.get(name) for name in _INSTRUCTIONS[dtype])
     return not (has_instructions and torch.backends.mkldnn.is_available())
 
@@ -48,23 +47,11 @@ def _takes_native_route(operand: Tensor, rows: int) -> bool:
     return rows >= _FEWEST_FP32_ROWS and not lib.INTEL and lib.instruction_set() != "portable"
 
 
-def _describe(matrix: Tensor) -> tuple[int, int, int, int]:
-    return matrix.data_ptr(), *matrix.stride(), native.DTYPE_CODES[matrix.dtype]  # type: ignore[return-value]
-
-
-def _with_unit_stride(matrix: Tensor) -> Tensor:
-    if 1 in matrix.stride():
-        return matrix
-    return matrix.clone(memory_format=torch.contiguous_format)
-
-
-def _native_matmul(
-    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, packed: int = 0
-) -> None:
-    a, b = _with_unit_stride(a), _with_unit_stride(b)
-    bias_row = (native.address(bias), 0, 1, native.DTYPE_CODES[a.dtype])
-    operands = _describe(a), _describe(b), _describe(out), bias_row
-    native.lib.gemm(*out.shape, a.shape[1], *operands, packed, accumulate, torch.get_num_threads())
+def _ran_natively(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, packed: Tensor | None
+) -> bool:
+    """False for empty matrices and for unusual strides."""
+    return native.lib.gemm(a, b, out, bias, packed, accumulate, torch.get_num_threads())
 
 
 def _deliver(product: Tensor, out: Tensor, accumulate: bool) -> None:
@@ -97,17 +84,13 @@ def _matmul_in_tiles(
             _deliver(product, out_tile, accumulate)
 
 
-def _is_writable_natively(a: Tensor, out: Tensor) -> bool:
-    return out.stride(1) == 1 and out.dtype in native.DTYPE_CODES and a.numel() * out.numel() > 0
-
-
 def matmul(
     a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
 ) -> None:
     """out[m, n] = a[m, k] b[k, n] + bias[n], or out += a b. `out` may have another dtype."""
-    if _takes_native_route(a, a.shape[0]) and _is_writable_natively(a, out):
-        _native_matmul(a, b, out, bias, accumulate)
-    elif a.is_cpu and cpu_must_widen(a.dtype):
+    if _takes_native_route(a, a.shape[0]) and _ran_natively(a, b, out, bias, accumulate, None):
+        return
+    if a.is_cpu and cpu_must_widen(a.dtype):
         _matmul_in_tiles(a, b, out, bias, accumulate, torch.float32)
     elif out.dtype == a.dtype:
         _torch_matmul(a, b, out, bias, accumulate)
@@ -127,7 +110,7 @@ class Weight:
     _reused = threading.local()
 
     def __init__(self, matrix: Tensor, rows: int, *, own_memory: bool = False) -> None:
-        """Without `own_memory`, packing borrows a bounded buffer that the next Weight takes over."""
+        """Without `own_memory`, it packs into a bounded buffer that the next Weight reuses."""
         self.matrix = matrix
         self._rows = rows
         self._own_memory = own_memory
@@ -137,18 +120,16 @@ class Weight:
     def multiply(
         self, a: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
     ) -> None:
-        if self._may_pack and a.shape[0] < self._rows:
+        if self._may_pack and 0 < a.shape[0] < self._rows:
             self._may_pack = False
             self._packed = self._pack(a.shape[0])
         packed = self._packed
-        if packed is None or not _is_writable_natively(a, out):
-            matmul(a, self.matrix, out, bias, accumulate)
-        elif packed.is_mkldnn:
+        if packed is not None and packed.is_mkldnn:
             with torch.autocast("cpu", enabled=False):
                 product = torch.ops.mkldnn._linear_pointwise(a, packed, bias, "none", [], "")
             _deliver(product, out, accumulate)
-        else:
-            _native_matmul(a, self.matrix, out, bias, accumulate, packed.data_ptr())
+        elif packed is None or not _ran_natively(a, self.matrix, out, bias, accumulate, packed):
+            matmul(a, self.matrix, out, bias, accumulate)
 
     def _pack(self, piece_rows: int) -> Tensor | None:
         k, n = self.matrix.shape
@@ -160,11 +141,12 @@ class Weight:
         if self._own_memory:
             packed = self.matrix.new_empty(floats, dtype=torch.float32)
         else:
-            scratch = vars(self._reused).setdefault("scratch", Scratch())
-            packed = scratch.take((floats,), torch.float32, self.matrix.device)
-        source = _with_unit_stride(self.matrix)
-        native.lib.pack(packed.data_ptr(), _describe(source), k, n)
-        return packed
+            if not hasattr(self._reused, "floats"):  # its pages count only once they are used
+                self._reused.floats = self.matrix.new_empty(
+                    _REUSED_PACKING_FLOATS, dtype=torch.float32
+                )
+            packed = self._reused.floats
+        return packed if native.lib.pack(self.matrix, packed) else None
 
     def _pack_for_onednn(self, piece_rows: int) -> Tensor | None:
         if self.matrix.dtype == torch.float64 or cpu_must_widen(self.matrix.dtype):

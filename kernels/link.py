@@ -48,6 +48,7 @@ class Link:
         self._process = os.getpid()
         self._lock = threading.Lock()  # a group serves one call at a time
         self._opened: dict[tuple[type[Backend], torch.device], _Opened] = {}
+        self._chosen: dict[tuple[Call, torch.device, str | None], Backend] = {}
         self._device: torch.device | None = None  # of the latest call
         self._failure: str | None = None
 
@@ -60,7 +61,8 @@ class Link:
             backend = ReferenceBackend(self.wire, device)
             work(backend)
         else:
-            self._check_process()
+            if self._process != os.getpid():
+                raise CommunicationError("a forked child cannot use its parent's process group")
             with self._lock:
                 backend = self._run_together(call, device, forced, work)
         with _calls_lock:
@@ -107,6 +109,7 @@ class Link:
 
     def close(self) -> None:
         self._opened.clear()
+        self._chosen.clear()
         self._failure = "the process group has been destroyed"
         self.wire.close()
 
@@ -119,7 +122,10 @@ class Link:
         try:
             if settings.check():
                 self._compare(f"{call} on {device.type}, backend {forced or 'auto'}", call.op)
-            backend = self._choose(call, device, forced)
+            if (backend := self._chosen.get(key := (call, device, forced))) is None:
+                if len(self._chosen) > 1024:  # lengths that change at every call
+                    self._chosen.clear()
+                backend = self._chosen[key] = self._choose(call, device, forced)
             work(backend)
         except (BackendUnavailableError, RankMismatchError):
             raise  # on all ranks at the same point, so they are still in step
@@ -136,7 +142,7 @@ class Link:
                 raise BackendUnavailableError(f"backend {forced} does not run on {device.type}")
             if _implements(kind, call):
                 kinds = [kind]
-        passed_over = []
+        passed_over: list[tuple[str, str]] = []
         for kind in kinds:
             if not _implements(kind, call) or not kind.runs_on(device):
                 continue
@@ -166,10 +172,6 @@ class Link:
         for backend in self._opened.values():
             if isinstance(backend, Backend):
                 backend.abandon(self._failure)
-
-    def _check_process(self) -> None:
-        if self._process != os.getpid():
-            raise CommunicationError("a forked child cannot use its parent's process group")
 
 
 def _implements(kind: type[Backend], call: Call) -> bool:

@@ -14,9 +14,7 @@ from tp_layers.kernels.gemm import LOW_PRECISION, accumulation_dtype, matmul
 def sum_parts(out: Tensor, parts: list[Tensor], bias: Tensor | None) -> None:
     """out = parts[0] + parts[1] + ... + bias, all contiguous. `out` may be one of the parts."""
     if native.handles(out):
-        addresses = [part.data_ptr() for part in parts]
-        layout = *out.shape, native.DTYPE_CODES[out.dtype], torch.get_num_threads()
-        native.lib.sum(out.data_ptr(), addresses, native.address(bias), *layout)
+        native.lib.sum(out, parts, bias, torch.get_num_threads())
         return
     first, *middle, last = parts if bias is None else [*parts, bias]
     if middle:

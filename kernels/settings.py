@@ -1,14 +1,22 @@
 """The TP_LAYERS_* environment variables, each read when it is needed."""
 
+import functools
 import math
 import os
 import tempfile
 
 MIB = 1 << 20
 
+_key = functools.cache(os.environ.encodekey)
+
+
+def _read(name: str) -> str | None:
+    """os.environ.get raises and catches twice for an unset name: a tenth of a small call's time."""
+    return os.environ[name] or None if _key(name) in os.environ._data else None  # type: ignore[attr-defined]
+
 
 def _positive(name: str, kind: type[int] | type[float]) -> float | None:
-    text = os.environ.get(name)
+    text = _read(name)
     if not text:
         return None
     try:
@@ -21,7 +29,7 @@ def _positive(name: str, kind: type[int] | type[float]) -> float | None:
 
 
 def backend() -> str | None:
-    return os.environ.get("TP_LAYERS_BACKEND") or None
+    return _read("TP_LAYERS_BACKEND")
 
 
 def chunks() -> int | None:
@@ -30,7 +38,7 @@ def chunks() -> int | None:
 
 
 def check() -> bool:
-    return os.environ.get("TP_LAYERS_CHECK", "0") not in ("", "0")
+    return _read("TP_LAYERS_CHECK") not in (None, "0")
 
 
 def timeout() -> float | None:
@@ -45,4 +53,4 @@ def workspace_bytes(device_type: str) -> int:
 
 def shm_directory() -> str:
     default = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
-    return os.environ.get("TP_LAYERS_SHM_DIR") or default
+    return _read("TP_LAYERS_SHM_DIR") or default

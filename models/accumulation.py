@@ -49,7 +49,7 @@ def do_without_apex(layers: Any) -> bool:
 
 
 def _accumulate(input: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
-    """For layers that run stock's forward. In plain torch, so that stock owes our kernels nothing."""
+    """For layers that run stock's forward. Plain torch, so stock owes our kernels nothing."""
     input, grad_output = input.flatten(0, -2), grad_output.flatten(0, -2)
     if main_grad.dtype == input.dtype:
         main_grad.addmm_(grad_output.T, input)

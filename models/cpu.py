@@ -53,7 +53,9 @@ def enable_megatron_on_cpu() -> None:
     after_import("megatron.core.tensor_parallel.layers", accumulation.do_without_apex)
     after_import("megatron.core.tensor_parallel.mappings", _list_split_sizes)
     after_import("megatron.core", lambda _: norm_fix.install("cpu"))
-    after_import("megatron.core.models.common.embeddings.rotary_pos_embedding", _ignore_device_index)
+    after_import(
+        "megatron.core.models.common.embeddings.rotary_pos_embedding", _ignore_device_index
+    )
     after_import("megatron.core.transformer.moe.moe_utils", _define_missing_gemm)
     after_import("megatron.legacy.fused_kernels", _build_no_kernels)
     # The CPU's generator stands in for the GPU's, so it does change within that context.

@@ -28,7 +28,7 @@ def claim_device(device_type: str) -> torch.device:
 def describe_device(device: torch.device) -> str:
     if device.type != "cpu":
         return torch.get_device_module(device).get_device_name(device)
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return (
         f"{torch.get_num_threads()} thread(s) of {name} ({torch.backends.cpu.get_cpu_capability()})"
     )

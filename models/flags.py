@@ -1,4 +1,4 @@
-"""The command-line flags of a Megatron script: ours, and MindSpeed's with their nearest meanings."""
+"""The flags of a Megatron script: ours, and MindSpeed's with their nearest meanings."""
 
 import argparse
 import importlib

@@ -9,11 +9,11 @@ from types import CodeType, ModuleType
 Filter = Callable[[str, str], bool]
 Rewrite = Callable[[CodeType], CodeType]
 
-_callbacks: defaultdict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
+_callbacks: defaultdict[str, list[Callable[[ModuleType], object]]] = defaultdict(list)
 _rewriters: list[tuple[Filter, Rewrite]] = []
 
 
-def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
     """Calls back when the module has run: at once, if it has already."""
     if name in sys.modules:
         callback(sys.modules[name])
@@ -23,7 +23,7 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 
 def rewrite_imports(wanted: Filter, rewrite: Rewrite) -> None:
-    """Modules for which wanted(name, file) holds run rewritten. Files and caches stay as they are."""
+    """Modules for which wanted(name, file) holds run rewritten. Their files do not change."""
     _rewriters.append((wanted, rewrite))
     _install()
 

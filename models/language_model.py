@@ -43,7 +43,7 @@ def padded_vocabulary(size: int) -> int:
 
 
 def token_losses(logits: Tensor, labels: Tensor, vocab_size: int) -> Tensor:
-    """This rank's logits [sequence, batch, share] and labels [batch, sequence] -> [batch, sequence]."""
+    """logits [sequence, batch, share] and labels [batch, sequence] -> [batch, sequence]"""
     share = logits.shape[-1]
     first = parallel_state.get_tensor_model_parallel_rank() * share
     if first + share > vocab_size:

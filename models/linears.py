@@ -103,6 +103,13 @@ def base_of(layer: Any) -> type:
     return next(linear for linear in LINEARS if isinstance(layer, linear))
 
 
+def why_unreachable(layer: Any) -> str | None:
+    is_stock = getattr(layer.forward, "__func__", None) in STOCK_FORWARD.values()
+    if is_stock or hasattr(layer.forward, "is_fused"):
+        return None
+    return f"this {type(layer).__name__} has a forward of its own"
+
+
 def why_left(layer: Any) -> str | None:
     """The feature of this layer that only stock's forward has."""
     if getattr(layer, "gtp_remat_size", 1) > 1:

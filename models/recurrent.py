@@ -55,7 +55,7 @@ class RecurrentModel(MegatronModule):
         return token_losses(self.head(y), labels, self.shape.vocab_size), state
 
     def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """The logits that follow all of tokens [length]. `cache` is the previous call's, or None."""
+        """The logits that follow tokens [length]. `cache` is the previous call's, or None."""
         seen, state = cache or (0, None)
         y, state = self._hidden(tokens[None, seen:], state)
         logits = gather_features(self.head(y[-1]), self.head.team, self.head.out_features)

@@ -15,8 +15,8 @@ from torch import Tensor
 from tp_layers import collectives
 from tp_layers.kernels.arguments import DTYPES
 from tp_layers.kernels.team import Team, default_group, team_of
-from tp_layers.models.overlay import Overlay
 from tp_layers.models.linears import Options
+from tp_layers.models.overlay import Overlay
 
 _ALL_REDUCING = (
     "tensor_parallel.mappings",

@@ -106,7 +106,7 @@ class Transformer(GPTModel):
         return token_losses(logits, labels, self.shape.vocab_size)
 
     def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """The logits that follow all of tokens [length]. `cache` is the previous call's, or None."""
+        """The logits that follow tokens [length]. `cache` is the previous call's, or None."""
         window = self.shape.positions
         if cache is None or len(tokens) > window:  # once the window slides, every position moves
             cache, tokens = StaticInferenceContext(1, window), tokens[-window:]

@@ -63,6 +63,7 @@ def save_checkpoint(folder: Path, parts: dict[str, Part], state: dict[str, Any])
 
 def _together(action: Callable[[], Any], partial: Path) -> list[Any]:
     """Every rank's result; or, if any could not write, the same error on all of them."""
+    outcome: tuple[Any, str | None]
     try:
         outcome = action(), None
     except (OSError, SafetensorError) as error:

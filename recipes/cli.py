@@ -51,7 +51,7 @@ def _dispatch(name: str = "--help", *arguments: str) -> int:
             f"unknown command {name!r}{did_you_mean(name, ['train', 'run', *_COMMANDS])}"
         )
     kind, module, function = _COMMANDS[name]
-    command = tyro.cli(kind, args=arguments, prog=f"tp-layers {name}")
+    command: object = tyro.cli(kind, args=arguments, prog=f"tp-layers {name}")
     try:
         return getattr(importlib.import_module(f"tp_layers.recipes.{module}"), function)(command)
     except OSError as error:

@@ -90,7 +90,8 @@ class Bench:
         "step",
     )
     shapes: tuple[str, ...] = ()
-    """For one suite. ops: MxKxN; mlp: TOKENSxWIDTHxFFN; lstm: STEPSxBATCHxWIDTH; step: CONTEXTxBATCHxWIDTH."""
+    """For one suite. ops: MxKxN; mlp: TOKENSxWIDTHxFFN;
+    lstm: STEPSxBATCHxWIDTH; step: CONTEXTxBATCHxWIDTH."""
     dtypes: tuple[Dtype, ...] = ("bf16",)
     model: Literal["gpt", "llama", "lstm"] = "gpt"
     """Of the step suite."""

@@ -57,9 +57,9 @@ def open_tokens(prefix: str, tokenizer: Tokenizer) -> np.ndarray:
     for suffix in (".bin", ".idx"):
         if not os.path.isfile(prefix + suffix):
             raise UserError(f"{prefix}{suffix} is missing")
-    if (described := Path(prefix + _DESCRIPTION)).is_file():
-        if read_json(described, FORMAT).get("tokenizer") != tokenizer.fingerprint:
-            raise UserError(f"{prefix} was prepared with another tokenizer; pass it as --tokenizer")
+    described = Path(prefix + _DESCRIPTION)  # absent if Megatron's own tools made the pair
+    if described.is_file() and read_json(described, FORMAT)["tokenizer"] != tokenizer.fingerprint:
+        raise UserError(f"{prefix} was prepared with another tokenizer; pass it as --tokenizer")
     try:
         index = IndexedDataset(prefix, mmap=False).index
         count = int(index.sequence_lengths.sum(dtype=np.int64))

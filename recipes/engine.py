@@ -18,6 +18,8 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from tp_layers.collectives import all_reduce
+from tp_layers.kernels.team import team_of
 from tp_layers.lstm import State
 from tp_layers.models.build import LanguageModel
 from tp_layers.models.language_model import Runtime
@@ -110,11 +112,13 @@ class Engine:
         self.carry: Carry = {}
         self.updates = 0  # steps that were not skipped
         config = model.config
-        overlap = parallel_state.get_data_parallel_world_size() > 1
+        has_copies = parallel_state.get_data_parallel_world_size() > 1
         layout = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, overlap_grad_reduce=overlap
+            grad_reduce_in_fp32=True, overlap_grad_reduce=has_copies
         )
         self.ddp = DistributedDataParallel(config, layout, model)
+        if not has_copies:  # or it would scale every gradient by 1 and send it to itself
+            self.ddp.finish_grad_sync = lambda *args, **kwargs: None
         self.optimizer = get_megatron_optimizer(_optimizer_config(recipe), [self.ddp])
         self.precision = getattr(self.optimizer, "chained_optimizers", [self.optimizer])[0]
         self.adam = self.precision.optimizer
@@ -123,7 +127,7 @@ class Engine:
                 group["fused"] = all(p.is_cpu or p.is_cuda for p in group["params"])
         config.finalize_model_grads_func = finalize_model_grads
         config.grad_scale_func = self.optimizer.scale_loss
-        config.no_sync_func = self.ddp.no_sync if overlap else None
+        config.no_sync_func = self.ddp.no_sync if has_copies else None
         self._schedule = OptimizerParamScheduler(
             self.optimizer,
             init_lr=0.0,
@@ -146,7 +150,12 @@ class Engine:
         updated, grad_norm, _ = self.optimizer.step()
         self.updates += bool(updated)
         shared = torch.cat([totals, totals.new_tensor([stop])])
-        dist.all_reduce(shared)
+        if self.recipe.use_coc and shared.is_cpu and self.recipe.tp == dist.get_world_size():
+            shared = all_reduce(
+                shared, team_of(None, runtime_of(self.recipe).backend)
+            )  # gloo takes 10× longer
+        else:
+            dist.all_reduce(shared)
         loss, labels, stops = shared.tolist()
         lr = self.adam.param_groups[0]["lr"]
         return StepResult(loss / labels, float(grad_norm) if updated else None, lr, stops > 0)

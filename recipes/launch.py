@@ -154,7 +154,7 @@ def _exit_with_parent() -> None:
 
 
 def _supervise(job: Job, ranks: int, device_type: str, folder: Path) -> int:
-    """Passes a stop signal on, kills all ranks at a second one or at a failure, and reports once."""
+    """Passes a stop signal on, kills all ranks at a second or at a failure, and reports once."""
     context: Any = torch.multiprocessing.start_processes(
         _local_rank, (job, ranks, device_type, folder), ranks, join=False
     )

@@ -24,14 +24,16 @@ _Config = TypeVar("_Config")
 class Recipe:
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     init_from: str = ""
-    """A Hugging Face GPT-2 or Llama (name or folder), or a run, whose shape and weights to start from."""
+    """A Hugging Face GPT-2 or Llama (name or folder), or a run, to start from."""
 
     data: str = ""
-    """A text or JSON Lines file, a folder of them, or a .bin/.idx prefix. Default: Python's help texts."""
+    """A text or JSON Lines file, a folder of them, or a .bin/.idx prefix.
+    Default: Python's help texts."""
     field: str = "text"
     """The field of JSON Lines records that holds the text."""
     tokenizer: str = ""
-    """'bytes', or a Hugging Face tokenizer's name, folder or file. Default: init_from's, else bytes."""
+    """'bytes', or a Hugging Face tokenizer's name, folder or file.
+    Default: init_from's, else bytes."""
     val_fraction: float = 0.1
     """The end of the corpus that is held out."""
 
@@ -196,11 +198,13 @@ def data_parallel_size(recipe: Recipe, ranks: int | None) -> int:
         raise UserError(problem)
     if recipe.batch % (dp * (recipe.micro_batch or 1)):
         raise UserError(
-            f"batch ({recipe.batch}) must divide by dp × micro_batch ({dp} × {recipe.micro_batch or 1})"
+            f"batch ({recipe.batch}) must divide by dp × micro_batch "
+            f"({dp} × {recipe.micro_batch or 1})"
         )
     if recipe.sequence_parallel and recipe.context % recipe.tp:
         raise UserError(
-            f"context ({recipe.context}) must divide by tp ({recipe.tp}), or use --no-sequence-parallel"
+            f"context ({recipe.context}) must divide by tp ({recipe.tp}), "
+            "or use --no-sequence-parallel"
         )
     if recipe.model.kind != "lstm" and recipe.context > recipe.model.positions:
         raise UserError(

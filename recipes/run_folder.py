@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+_MARK = "# Resolved by tp-layers train, which --resume reads back.\n"
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -34,6 +36,15 @@ class RunFolder:
         """The whole ones, oldest first. Others have a suffix."""
         found = self.path.joinpath("checkpoints").glob("step-*")
         return sorted(path for path in found if re.fullmatch(r"step-\d+", path.name))
+
+    def save_recipe(self, toml: str) -> None:
+        write_atomically(self.recipe, _MARK + toml)
+
+    def holds_files_of_others(self) -> bool:
+        """Whether a new run would overwrite something that no run has written."""
+        if self.recipe.exists():
+            return not self.recipe.read_bytes().startswith(_MARK.strip().encode())
+        return self.tokenizer.exists() or Path(f"{self.tokens}.bin").exists()
 
     def has_begun(self) -> bool:
         return self.metrics.exists() or bool(self.checkpoints())

@@ -21,7 +21,7 @@ _MARKS = (  # UTF-32's begin with UTF-16's
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 
-codecs.register_error("tp-layers", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
+codecs.register_error("tp-layers", lambda error: (_INVALID, error.end))
 
 
 def read_blocks(path: Path, advance: Callable[[int], object] = int) -> Iterator[str]:
@@ -33,7 +33,7 @@ def read_blocks(path: Path, advance: Callable[[int], object] = int) -> Iterator[
             if raw.peek(2)[:2] == b"\x1f\x8b":
                 stream = gzip.GzipFile(fileobj=raw)
             encoding = _encoding(stream.peek(512)[:512])  # type: ignore[union-attr]
-            text = io.TextIOWrapper(stream, encoding, errors="tp-layers")  # type: ignore[arg-type]
+            text = io.TextIOWrapper(stream, encoding, errors="tp-layers")
             while block := text.read(_BLOCK):
                 if bad := _NOT_TEXT.search(block):
                     line += block.count("\n", 0, bad.start())

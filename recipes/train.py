@@ -24,7 +24,7 @@ from tp_layers.recipes.recipe import (
     to_toml,
     with_absolute_paths,
 )
-from tp_layers.recipes.run_folder import RunFolder, write_atomically
+from tp_layers.recipes.run_folder import RunFolder
 from tp_layers.recipes.saved_model import open_model
 from tp_layers.recipes.tokenizer import load_tokenizer
 
@@ -46,7 +46,7 @@ def train(recipe: Recipe, run: RunFolder, resume: bool) -> int:
     recipe = with_absolute_paths(recipe, Path.cwd())
     if run.has_begun() and not resume:
         raise UserError(f"{run.path} already holds a run: pass --resume, or another --out")
-    if run.path.is_dir() and not run.recipe.exists() and _holds_files_of_others(run):
+    if not run.checkpoints() and run.holds_files_of_others():
         raise UserError(f"{run.path} holds files that a run would overwrite: pass another --out")
     recipe = _resumed(recipe, run) if run.checkpoints() else _resolved(recipe)
     dp = data_parallel_size(recipe, ranks_of_torchrun())
@@ -55,10 +55,6 @@ def train(recipe: Recipe, run: RunFolder, resume: bool) -> int:
         raise UserError("--tensorboard needs the package: pip install tensorboard")
     job = functools.partial(_train_on_rank, recipe, run)
     return launch(job, recipe.tp * recipe.pp * dp, recipe.device)
-
-
-def _holds_files_of_others(run: RunFolder) -> bool:
-    return run.tokenizer.exists() or Path(f"{run.tokens}.bin").exists()
 
 
 def _resolved(recipe: Recipe) -> Recipe:
@@ -100,7 +96,7 @@ def _train_on_rank(recipe: Recipe, run: RunFolder, device: torch.device) -> int:
     prefix = indexed_prefix(recipe.data) if recipe.data else None
     if dist.get_rank() == 0:
         lock = _claim(run)  # noqa: F841 (held until this function returns)
-        write_atomically(run.recipe, to_toml(recipe))
+        run.save_recipe(to_toml(recipe))
         for leftover in run.path.glob("checkpoints/step-*.*"):
             shutil.rmtree(leftover)
         if not run.checkpoints():

@@ -9,7 +9,7 @@ import preload  # noqa: F401 (tests import Megatron, which must be on the CPU by
 import ranks
 
 ROOT = Path(__file__).parent.parent
-# `python -m pytest` adds the checkout, whose kernels/ would hide the package that transformers uses.
+# `python -m pytest` adds the checkout, whose kernels/ would hide Hugging Face's package.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 for name in [name for name in os.environ if name.startswith("TP_LAYERS_")]:
     del os.environ[name]

@@ -1,4 +1,4 @@
-"""Public names that are imported on first use, so that `tp-layers --help` does not wait for torch."""
+"""Public names imported on first use, so that `tp-layers --help` does not wait for torch."""
 
 import importlib
 from collections.abc import Callable

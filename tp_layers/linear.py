@@ -60,9 +60,9 @@ class _ParallelLinear(ShardedModule):
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
         """This rank's shard of a layer that is the same on every rank."""
         device = options.pop("device", None)
-        options["dtype"] = options.get("dtype") or linear.weight.dtype
+        options |= {"device": "meta", "dtype": options.get("dtype") or linear.weight.dtype}
         sizes: Any = linear.in_features, linear.out_features, linear.bias is not None
-        return cls(*sizes, device="meta", **options)._copy_from(linear, device)
+        return cls(*sizes, **options)._copy_from(linear, device)
 
     def to_linear(self) -> nn.Linear:
         """The whole layer. All ranks call this together."""
@@ -78,7 +78,7 @@ class _ParallelLinear(ShardedModule):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """A linear layer sharded by output feature: [sequence share, ..., in] -> [sequence, ..., out share].
+    """Sharded by output feature: [sequence share, ..., in] -> [sequence, ..., out share].
 
     sequence_parallel    False: the input is the whole sequence, the same on every rank
     gather_output        return all output features
@@ -127,7 +127,7 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """A linear layer sharded by input feature: [sequence, ..., in share] -> [sequence share, ..., out].
+    """Sharded by input feature: [sequence, ..., in share] -> [sequence share, ..., out].
 
     sequence_parallel    False: the output is the whole sequence, the same on every rank
     input_is_parallel    False: the input has all features, and the layer takes its share

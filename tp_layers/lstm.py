@@ -154,7 +154,7 @@ class SequenceParallelLSTM(ShardedModule):
         if padded is not None:
             x = x.masked_fill(padded[own_steps], 0)  # even 0 × NaN would reach the gradients
 
-        h_n, c_n = [], []
+        h_n, c_n = list[Tensor](), list[Tensor]()
         for layer in range(self.num_layers):
             if layer and self.training and self.dropout:
                 # Drawn for the whole sequence, so that one seed gives one mask at any TP size.

@@ -82,7 +82,7 @@ class ShardedModule(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         """Checked in `_load_from_state_dict`, before any parameter is overwritten."""
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Takes this rank's own shards, or the whole parameters of torch's module."""
         key = f"{prefix}_extra_state"
         if state_dict.get(key) is not None:
@@ -112,7 +112,7 @@ class ShardedModule(nn.Module):
         sharded_offsets: tuple[tuple[int, int, int], ...] = (),
         metadata: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """For Megatron's distributed checkpoints, in which the parameters lie as in torch's module."""
+        """For Megatron's distributed checkpoints, where parameters lie as in torch's module."""
         return {
             prefix + name: sharding.for_megatron(
                 prefix + name, getattr(self, name), self.team, sharded_offsets, metadata

@@ -39,7 +39,6 @@ class Lockstep:
         with torch.inference_mode(False):
             everything = torch.frombuffer(self._memory, dtype=torch.uint8)
             self.halves = everything[header:].view(2, -1)
-        self.slot_bytes = self._segment.share // 2  # what a rank may write in a round
         self._base = everything.data_ptr()
         self._round = 0
         self._unheard: list[int] = []  # peers not yet seen to reach this round

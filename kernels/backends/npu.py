@@ -73,7 +73,7 @@ class NpuBackend(Backend):
         smallest = _SMALLEST_K if call.op.startswith("all_gather") else 1
         if not smallest <= call.width < _SIZE_LIMIT:
             return f"its {call.op} takes rows of {smallest} to {_SIZE_LIMIT - 1} elements"
-        return None if all_reduce and sum(call.splits) else why_not_even(call)
+        return None if all_reduce and any(call.splits) else why_not_even(call)
 
     def all_gather_matmul(
         self,

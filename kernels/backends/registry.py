@@ -11,7 +11,13 @@ from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.backends.shm import SharedMemoryBackend
 from tp_layers.kernels.errors import warn_once
 
-_BUILT_IN = (NpuBackend, CudaBackend, SharedMemoryBackend, PipelineBackend, ReferenceBackend)
+_BUILT_IN: list[type[Backend]] = [
+    NpuBackend,
+    CudaBackend,
+    SharedMemoryBackend,
+    PipelineBackend,
+    ReferenceBackend,
+]
 
 
 @functools.cache
@@ -23,7 +29,7 @@ def backends() -> dict[str, type[Backend]]:
             found.append(entry.load())
         except Exception as error:  # someone else's package must not stop the job
             warn_once(f"cannot load the backend {entry.name} ({error!r})")
-    return {backend.name: backend for backend in (*found, *_BUILT_IN)}
+    return {backend.name: backend for backend in found + _BUILT_IN}
 
 
 def backend_named(name: str) -> type[Backend]:

@@ -1,6 +1,11 @@
-"""CPU ranks on one host: a GEMM reads its peers' rows from shared memory, or writes into it."""
+"""CPU ranks on one host: a GEMM reads its peers' rows from shared memory, or writes into it.
+
+Nothing travels, so a call takes as few rounds as the workspace allows. Within a round a rank
+handles its own rows between publishing and waiting, which absorbs a peer's lateness.
+"""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,19 +23,39 @@ _THIN_ROWS = 256
 _SMALL_BYTES = 256 << 10
 
 
-@functools.lru_cache(maxsize=256)
-def _describe(call: Call) -> bytes:
-    return encode(str(call))
+class _Views(NamedTuple):
+    """One round in one half of the workspace."""
+
+    slots: list[Tensor]  # [the round's rows, width]: one that all share, or one for each rank
+    pieces: list[Tensor]  # the spans of the slot that this rank writes
+    terms: list[Tensor]  # this rank's span of every slot
 
 
-def _view(halves: Tensor, half: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    with torch.inference_mode(False):  # it is cached, and must stay writable
-        return halves[half].view(dtype)[: torch.Size(shape).numel()].view(shape)
+class _Layout(NamedTuple):
+    """All that a call needs and its sizes decide. Working it out would be most of a small call."""
+
+    description: bytes
+    rounds: list[tuple[Round, tuple[_Views, _Views]]]
+    thin: bool
 
 
-def _slots(halves: Tensor, half: int, dtype: torch.dtype, shape: tuple[int, ...]) -> list[Tensor]:
-    with torch.inference_mode(False):
-        return list(_view(halves, half, dtype, shape))
+def _lay_out(step: Lockstep, rank: int, call: Call, slots: int, splits: tuple[int, ...]) -> _Layout:
+    most_rows = step.halves.shape[1] // (slots * len(splits) * call.row_bytes)
+
+    def views(spans: Round, half: Tensor) -> _Views:
+        rows = sum(span.rows for span in spans)
+        memory = half.view(call.dtype)[: slots * rows * call.width].view(slots, rows, call.width)
+        pieces = [span.in_buffer(memory[rank % slots]) for span in spans]
+        own = spans[rank % len(spans)]
+        return _Views(list(memory), pieces, [own.in_buffer(slot) for slot in memory])
+
+    with torch.inference_mode(False):  # they are cached, and must stay writable
+        rounds = [
+            (spans, (views(spans, step.halves[0]), views(spans, step.halves[1])))
+            for spans in plan_rounds(splits, call.chunks or 1, most_rows)
+        ]
+    thin = len(rounds) == 1 and max(splits) < _THIN_ROWS and not call.by_rank
+    return _Layout(encode(str(call)), rounds, thin)
 
 
 class SharedMemoryBackend(Transport):
@@ -40,16 +65,14 @@ class SharedMemoryBackend(Transport):
     def __init__(self, wire: Wire, device: torch.device) -> None:
         super().__init__(wire, device)
         self._step = Lockstep(wire, settings.workspace_bytes("cpu"))
-        # Making views would be most of a small call's time.
-        self._view = functools.lru_cache(64)(functools.partial(_view, self._step.halves))
-        self._slots = functools.lru_cache(64)(functools.partial(_slots, self._step.halves))
+        self._layout = functools.lru_cache(64)(functools.partial(_lay_out, self._step, wire.rank))
 
     @classmethod
     def why_unavailable(cls) -> str | None:
         return native.WHY_MISSING
 
     def why_declined(self, call: Call) -> str | None:
-        if call.row_bytes * self.wire.size > self._step.slot_bytes:
+        if call.row_bytes * self.wire.size**2 > self._step.halves.shape[1]:
             return "a row is too wide for the workspace (TP_LAYERS_WORKSPACE_MB sets its size)"
         return None
 
@@ -61,78 +84,58 @@ class SharedMemoryBackend(Transport):
         self._step.announce_failure(reason)
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:
-        step = self._step
-        rounds = self._plan(call, spans_in_slot=1)
-        for spans in rounds:
-            half = step.begin(call.op, _describe(call))
-            buffer = self._view(half, call.dtype, (_rows(spans), call.width))
-            own = spans[self.wire.rank]
-            piece = shard if len(rounds) == 1 else own.in_shard(shard)
-            own.in_buffer(buffer).copy_(piece)
+        step, rank = self._step, self.wire.rank
+        description, rounds, thin = self._layout(call, 1, call.splits)
+        for spans, halves in rounds:
+            slots, pieces, _ = halves[step.begin(call.op, description)]
+            own = shard if len(rounds) == 1 else spans[rank].in_shard(shard)
+            pieces[rank].copy_(own)
             step.publish()
-            if _is_thin(call, rounds):
+            if thin:
                 step.wait_for_all()
-                consume(buffer, 0)
+                consume(slots[0], 0)
                 return
-            if own.rows:
-                consume(piece, own.start)
+            if spans[rank].rows:
+                consume(own, spans[rank].start)
             for peer in self.wire.peers:
                 step.wait(peer)
                 if spans[peer].rows:
-                    consume(spans[peer].in_buffer(buffer), spans[peer].start)
+                    consume(pieces[peer], spans[peer].start)
 
     def reduce_scatter(
         self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None
     ) -> None:
         step, rank = self._step, self.wire.rank
-        rounds = self._plan(call, spans_in_slot=self.wire.size)
-        for spans in rounds:
-            slots = self._begin_with_slots(call, _rows(spans))
-            own = spans[rank]
-            total = out if len(rounds) == 1 else own.in_shard(out)
-            terms = [own.in_buffer(slot) for slot in slots]
-            if _is_thin(call, rounds):
+        description, rounds, thin = self._layout(call, self.wire.size, call.splits)
+        for spans, halves in rounds:
+            slots, pieces, terms = halves[step.begin(call.op, description)]
+            total = out if len(rounds) == 1 else spans[rank].in_shard(out)
+            if thin:
                 produce(slots[rank], 0)
                 step.publish()
             else:
-                for span in (spans[peer] for peer in self.wire.peers if spans[peer].rows):
-                    produce(span.in_buffer(slots[rank]), span.start)
+                for peer in self.wire.peers:
+                    if spans[peer].rows:
+                        produce(pieces[peer], spans[peer].start)
                 step.publish()
-                if own.rows:
-                    produce(total, own.start)
-                terms[rank] = total
+                if spans[rank].rows:
+                    produce(total, spans[rank].start)
+                terms = [*terms[:rank], total, *terms[rank + 1 :]]
             step.wait_for_all()
             sum_parts(total, terms, bias)
 
     def all_reduce(self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None) -> None:
-        step, rank, rows = self._step, self.wire.rank, out.shape[0]
+        step, rank, rows = self._step, self.wire.rank, sum(call.splits)
         if self.wire.size > 2 and rows * call.row_bytes > _SMALL_BYTES:
             own = out.split(list(call.splits))[rank]
             self.reduce_scatter(call, produce, own, bias)
             self.gather(call, own, copying_into(out))
             return
         # Every rank adds the same terms in the same order, so all get the same bits.
-        for (span,) in plan_rounds((rows,), call.chunks or 1, step.slot_bytes // call.row_bytes):
-            slots = self._begin_with_slots(call, span.rows)
+        description, rounds, _ = self._layout(call, self.wire.size, (rows,))
+        for (span,), halves in rounds:
+            slots = halves[step.begin(call.op, description)].slots
             produce(slots[rank], span.start)
             step.publish()
             step.wait_for_all()
-            sum_parts(out if span.rows == rows else span.in_whole(out), slots, bias)
-
-    def _plan(self, call: Call, spans_in_slot: int) -> tuple[Round, ...]:
-        # Nothing travels, so more rounds than the workspace demands would only add waits.
-        most_rows = self._step.slot_bytes // (spans_in_slot * call.row_bytes)
-        return plan_rounds(call.splits, call.chunks or 1, most_rows)
-
-    def _begin_with_slots(self, call: Call, rows: int) -> list[Tensor]:
-        """Starts a round in which each rank writes a [rows, width] of its own."""
-        half = self._step.begin(call.op, _describe(call))
-        return self._slots(half, call.dtype, (self.wire.size, rows, call.width))
-
-
-def _rows(spans: Round) -> int:
-    return spans[-1].offset + spans[-1].rows
-
-
-def _is_thin(call: Call, rounds: tuple[Round, ...]) -> bool:
-    return len(rounds) == 1 and max(call.splits) < _THIN_ROWS and not call.by_rank
+            sum_parts(out if len(rounds) == 1 else span.in_whole(out), slots, bias)

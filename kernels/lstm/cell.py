@@ -3,14 +3,13 @@
     i, f, o = σ(·)   j = tanh(·)   c = f c_prev + i j   h = o tanh c
 
     δc = δh o (1 − tanh² c) + δc′          the step before receives δc f
-    δi = δc j i (1 − i)    δf = δc c_prev f (1 − f)    δj = δc i (1 − j²)    δo = δh tanh c o (1 − o)
+    δi = δc j i (1 − i)    δf = δc c_prev f (1 − f)
+    δj = δc i (1 − j²)    δo = δh tanh c o (1 − o)
 
 Tensors are contiguous [batch, units] or [batch, 4 units]. `forget` is f's place among the gates:
 1 for torch's order i, f, j, o, and 2 for i, j, f, o. What is carried from step to step
 (`recurrent`, `state`, `dh`, `dc`) is fp32 at least.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -37,16 +36,15 @@ def step(
     forget: int,
 ) -> None:
     """Advances the cell `state`, and fills gates (which may be `projected`), c, tanh_c and h."""
-    if _has_fused_cell(state, forget):
+    if native.handles(gates):
+        threads = torch.get_num_threads()
+        native.lib.cell(projected, recurrent, state, gates, c, tanh_c, h, forget, threads)
+    elif _has_fused_cell(state, forget):
         fused = torch.ops.aten._thnn_fused_lstm_cell(projected.to(state.dtype), recurrent, state)
         for destination, result in zip((h, state, gates), fused, strict=True):
             destination.copy_(result)
         c.copy_(state)
         torch.tanh(state, out=tanh_c)
-    elif native.handles(gates):
-        _run_natively(
-            native.lib.cell, (projected, recurrent, state, gates, c, tanh_c, h), c, forget
-        )
     else:
         total = recurrent + projected
         i, f, j, o = split_gates(total, forget)
@@ -69,8 +67,9 @@ def step_grad(
     forget: int,
 ) -> None:
     """With δh = dh + dy, fills dgates and takes `dc` one step back."""
-    if native.handles(gates) and not _has_fused_cell(dc, forget):
-        _run_natively(native.lib.cell_grad, (gates, c_prev, tanh_c, dh, dy, dc, dgates), c, forget)
+    if native.handles(gates):
+        threads = torch.get_num_threads()
+        native.lib.cell_grad(gates, c_prev, tanh_c, dh, dy, dc, dgates, forget, threads)
         return
     dh = dh if dy is None else dh + dy
     gates, c_prev = gates.to(dc.dtype), c_prev.to(dc.dtype)
@@ -94,10 +93,3 @@ def step_grad(
 
 def _has_fused_cell(state: Tensor, forget: int) -> bool:
     return state.device.type in FUSED_CELL_DEVICES and forget == 1 and state.numel() > 0
-
-
-def _run_natively(
-    kernel: Callable[..., None], tensors: tuple[Tensor | None, ...], c: Tensor, forget: int
-) -> None:
-    dtype = native.DTYPE_CODES[c.dtype]
-    kernel(*map(native.address, tensors), *c.shape, forget, dtype, torch.get_num_threads())

@@ -3,9 +3,9 @@
 import importlib
 from typing import Any
 
-import torch  # first, so that the extension finds its OpenMP runtime
+import torch
 
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _load() -> tuple[Any, str | None]:
@@ -23,10 +23,6 @@ def handles(tensor: torch.Tensor) -> bool:
     return (
         lib is not None
         and tensor.is_cpu
-        and tensor.dtype in DTYPE_CODES
+        and tensor.dtype in _DTYPES
         and (lib.THREADED or torch.get_num_threads() == 1)
     )
-
-
-def address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

@@ -19,6 +19,9 @@ typedef struct {
 /* Waking a sleeping core costs about 100 us, so a peer that is nearly there is worth a spin. */
 static const double SPIN_SECONDS = 1e-3;
 
+/* After this it lets others run between looks: with more ranks than cores, the peer may be one. */
+static const double SELFISH_SECONDS = 1e-5;
+
 static double now(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
@@ -60,10 +63,10 @@ int flag_wait(void *flag, uint32_t value, double seconds) {
     while (!flag_reached(flag, value)) {
         double waited = now() - start;
         if (waited >= seconds) return 0;
-        if (waited < SPIN_SECONDS)
-            sched_yield(); /* with more ranks than cores, the peer may need this one */
-        else
+        if (waited > SPIN_SECONDS)
             nap(flag, value, seconds - waited);
+        else if (waited > SELFISH_SECONDS)
+            sched_yield();
     }
     return 1;
 }

@@ -54,13 +54,20 @@ static void pack(float *packed, Matrix b, idx k, idx n) {
         pack_panels(packed + j * k, k * PANEL, from(b, 0, j), k, smaller(STRIP, n - j));
 }
 
+/* Memory to fetch into L2 while multiplying: `step` bytes for each term of the sum. */
+typedef struct {
+    uintptr_t address;
+    idx step;
+} Ahead;
+
 /* tile[rows, PANEL] (+)= a[rows, depth] b[depth, PANEL] */
-INLINE void multiply_rows(int rows, const float *a, const float *b, idx depth, float *tile, int add) {
+INLINE void multiply_rows(int rows, const float *a, const float *b, idx depth, float *tile, int add,
+                          Ahead ahead) {
     vf sums[TILE_M][2];
     UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
     _Pragma("GCC unroll 4") for (idx p = 0; p < depth; p++) {
         vf left = load(b, p * PANEL, F32, LANES), right = load(b, p * PANEL + LANES, F32, LANES);
-        __builtin_prefetch((const void *)((uintptr_t)(b + p * PANEL) + 2048));
+        __builtin_prefetch((const void *)(ahead.address + p * ahead.step), 0, 2);
         UNROLL for (int r = 0; r < rows; r++) {
             vf x = splat(a[r * A_STRIDE + p]);
             sums[r][0] += x * left;
@@ -74,8 +81,8 @@ INLINE void multiply_rows(int rows, const float *a, const float *b, idx depth, f
 }
 
 static __attribute__((noinline)) void multiply_tile(idx rows, const float *a, const float *b,
-                                                    idx depth, float *tile, int add) {
-#define CASE(n) case n: multiply_rows(n, a, b, depth, tile, add); break;
+                                                    idx depth, float *tile, int add, Ahead ahead) {
+#define CASE(n) case n: multiply_rows(n, a, b, depth, tile, add, ahead); break;
     switch (rows) {
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #if TILE_M == 12
@@ -109,8 +116,10 @@ INLINE idx even_block(idx total, idx limit, idx unit) {
 }
 
 /* One packed block of a against one panel of b; `last` says that this ends the sum over k. */
-static void multiply_panel(const Product *p, const float *a, const float *panel, idx depth,
+static void multiply_panel(const Product *p, const float *a, const float *panel, idx gap, idx depth,
                            float *tiles, idx i, idx j, idx rows, int add, int last) {
+    /* The next panel lies `gap` floats on. Each tile fetches a part, to spread the traffic. */
+    Ahead ahead = {(uintptr_t)panel + gap * sizeof(float), ceil_div(PANEL * sizeof(float), ceil_div(rows, TILE_M))};
     for (idx r = 0; r < rows;) {
         /* A tile of one or two rows cannot keep the FMA units busy: even out the last three. */
         idx left = rows - r;
@@ -118,8 +127,9 @@ static void multiply_panel(const Product *p, const float *a, const float *panel,
                    : left > TILE_M ? (left + 1) / 2 : left;
         if (last)
             for (idx row = 0; row < height; row++)
-                __builtin_prefetch(from(p->c, i + r + row, j).data, 1);
-        multiply_tile(height, a + r * A_STRIDE, panel, depth, tiles + r * PANEL, add);
+                __builtin_prefetch(from(p->c, i + r + row, smaller(j + PANEL, p->n - 1)).data, 1);
+        multiply_tile(height, a + r * A_STRIDE, panel, depth, tiles + r * PANEL, add, ahead);
+        ahead.address += depth * ahead.step;
         if (last) finish_tile(p, tiles + r * PANEL, i + r, j, height);
         r += height;
     }
@@ -146,8 +156,8 @@ static void multiply_slab(const Product *p, idx k0, idx k, float *scratch) {
                         pack_panels(own, depth * PANEL, from(p->b, k0 + q, j0 + j), depth,
                                     smaller(STRIP, cols - j));
                     const float *panel = p->packed ? p->packed + (j0 + j) * p->k + (k0 + q) * PANEL : own;
-                    multiply_panel(p, a, panel, depth, k > block_k ? tiles + j * rows : tiles, i,
-                                   j0 + j, rows, q > 0, q + depth == k);
+                    multiply_panel(p, a, panel, (p->packed ? p->k : depth) * PANEL, depth,
+                                   k > block_k ? tiles + j * rows : tiles, i, j0 + j, rows, q > 0, q + depth == k);
                 }
             }
 }

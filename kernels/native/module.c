@@ -1,5 +1,5 @@
-/* Python bindings. Tensors arrive as addresses, so nothing here links against libtorch;
- * the callers check shapes and keep the tensors alive. */
+/* Python bindings. Tensors are read through their Python methods, so nothing here links against
+ * libtorch. The callers check sizes and devices. */
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 
@@ -8,76 +8,121 @@
 static const Kernels *supported[3], *active;
 static int supported_count;
 
+static PyObject *dtypes[3], *name_data_ptr, *name_stride, *name_shape, *name_dtype;
+
+/* Converters for PyArg_ParseTuple: each returns 0 with an exception set, or 1. */
+
 static int address(PyObject *number, void *out) {
     *(void **)out = PyLong_AsVoidPtr(number);
     return !PyErr_Occurred();
 }
 
+/* A tensor's address, or NULL for None. */
+static int data(PyObject *tensor, void *out) {
+    *(void **)out = NULL;
+    if (tensor == Py_None) return 1;
+    PyObject *number = PyObject_CallMethodObjArgs(tensor, name_data_ptr, NULL);
+    int ok = number && address(number, out);
+    Py_XDECREF(number);
+    return ok;
+}
+
+static int take_pair(PyObject *tuple, idx *first, idx *second) {
+    int ok = tuple && PyArg_ParseTuple(tuple, "nn", first, second);
+    Py_XDECREF(tuple);
+    return ok;
+}
+
+typedef struct {
+    Matrix matrix;
+    idx rows, cols;
+} Tensor;
+
+static int tensor(PyObject *object, void *out) {
+    Tensor *t = out;
+    Matrix *m = &t->matrix;
+    PyObject *dtype = PyObject_GetAttr(object, name_dtype);
+    if (!dtype) return 0;
+    for (m->dtype = 0; m->dtype < 3 && dtypes[m->dtype] != dtype;) m->dtype++;
+    Py_DECREF(dtype);
+    if (m->dtype == 3) m->dtype = UNSUPPORTED;
+    return data(object, &m->data) && take_pair(PyObject_GetAttr(object, name_shape), &t->rows, &t->cols) &&
+           take_pair(PyObject_CallMethodObjArgs(object, name_stride, NULL), &m->row_stride, &m->col_stride);
+}
+
+static int is_readable(Tensor t) {
+    return t.matrix.dtype != UNSUPPORTED && t.matrix.data && t.rows && t.cols &&
+           (t.matrix.col_stride == 1 || t.matrix.row_stride == 1);
+}
+
 #define ADDRESS(pointer) address, &(pointer)
-#define MATRIX_FORMAT "(O&nni)"
-#define MATRIX(x) ADDRESS((x).data), &(x).row_stride, &(x).col_stride, &(x).dtype
+#define DATA(pointer) data, &(pointer)
+#define TENSOR(t) tensor, &(t)
 #define BINDING(name) static PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *args)
 #define WITHOUT_GIL(call) Py_BEGIN_ALLOW_THREADS call; Py_END_ALLOW_THREADS
 
 BINDING(gemm) {
+    Tensor a, b, c;
     Product p;
     int threads, done;
-    if (!PyArg_ParseTuple(args, "nnn" MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT "O&pi",
-                          &p.m, &p.n, &p.k, MATRIX(p.a), MATRIX(p.b), MATRIX(p.c), MATRIX(p.bias),
-                          ADDRESS(p.packed), &p.accumulate, &threads))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&pi", TENSOR(a), TENSOR(b), TENSOR(c), DATA(p.bias.data),
+                          DATA(p.packed), &p.accumulate, &threads))
         return NULL;
+    if (a.rows != c.rows || a.cols != b.rows || b.cols != c.cols)
+        return PyErr_Format(PyExc_ValueError, "[%zd, %zd] x [%zd, %zd] does not fit [%zd, %zd]", a.rows,
+                            a.cols, b.rows, b.cols, c.rows, c.cols);
+    if (!is_readable(a) || !is_readable(b) || !is_readable(c) || c.matrix.col_stride != 1) Py_RETURN_FALSE;
+    p.m = c.rows, p.n = c.cols, p.k = a.cols, p.a = a.matrix, p.b = b.matrix, p.c = c.matrix;
+    p.bias = (Matrix){p.bias.data, 0, 1, p.a.dtype};
     WITHOUT_GIL(done = run_gemm(active, &p, threads));
-    if (!done) return PyErr_NoMemory();
-    Py_RETURN_NONE;
+    return done ? Py_NewRef(Py_True) : PyErr_NoMemory();
 }
 
 BINDING(pack) {
     float *packed;
-    Matrix b;
-    idx k, n;
-    if (!PyArg_ParseTuple(args, "O&" MATRIX_FORMAT "nn", ADDRESS(packed), MATRIX(b), &k, &n)) return NULL;
-    WITHOUT_GIL(active->pack(packed, b, k, n));
-    Py_RETURN_NONE;
+    Tensor b;
+    if (!PyArg_ParseTuple(args, "O&O&", TENSOR(b), DATA(packed))) return NULL;
+    if (!is_readable(b)) Py_RETURN_FALSE;
+    WITHOUT_GIL(active->pack(packed, b.matrix, b.rows, b.cols));
+    Py_RETURN_TRUE;
 }
 
 BINDING(sum) {
+    Tensor out;
     Sum s;
     PyObject *parts;
-    idx rows;
-    int threads;
-    if (!PyArg_ParseTuple(args, "O&O!O&nnii", ADDRESS(s.out), &PyList_Type, &parts, ADDRESS(s.bias),
-                          &rows, &s.cols, &s.dtype, &threads))
+    int threads, ok = 1;
+    if (!PyArg_ParseTuple(args, "O&O!O&i", TENSOR(out), &PyList_Type, &parts, DATA(s.bias), &threads))
         return NULL;
-    s.count = PyList_Size(parts);
+    s.out = out.matrix.data, s.dtype = out.matrix.dtype, s.cols = out.cols, s.count = PyList_Size(parts);
     if (!(s.parts = PyMem_Calloc(s.count, sizeof(char *)))) return PyErr_NoMemory();
-    int ok = 1;
-    for (idx i = 0; ok && i < s.count; i++) ok = address(PyList_GetItem(parts, i), &s.parts[i]);
-    if (ok) { WITHOUT_GIL(run_rows(active->sum, &s, rows, s.cols, threads)); }
+    for (idx i = 0; ok && i < s.count; i++) ok = data(PyList_GetItem(parts, i), &s.parts[i]);
+    if (ok) { WITHOUT_GIL(run_rows(active->sum, &s, out.rows, s.cols, threads)); }
     PyMem_Free(s.parts);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 BINDING(cell) {
     Cell s;
-    idx batch;
+    Tensor c;
     int threads;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&nnnii", ADDRESS(s.projected), ADDRESS(s.recurrent),
-                          ADDRESS(s.state), ADDRESS(s.gates), ADDRESS(s.c), ADDRESS(s.tanh_c),
-                          ADDRESS(s.h), &batch, &s.units, &s.forget, &s.dtype, &threads))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&ni", DATA(s.projected), DATA(s.recurrent), DATA(s.state),
+                          DATA(s.gates), TENSOR(c), DATA(s.tanh_c), DATA(s.h), &s.forget, &threads))
         return NULL;
-    WITHOUT_GIL(run_rows(active->cell, &s, batch, 16 * s.units, threads));
+    s.c = c.matrix.data, s.dtype = c.matrix.dtype, s.units = c.cols;
+    WITHOUT_GIL(run_rows(active->cell, &s, c.rows, 16 * s.units, threads));
     Py_RETURN_NONE;
 }
 
 BINDING(cell_grad) {
     CellGrad s;
-    idx batch;
+    Tensor c;
     int threads;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&nnnii", ADDRESS(s.gates), ADDRESS(s.c_prev),
-                          ADDRESS(s.tanh_c), ADDRESS(s.dh), ADDRESS(s.dy), ADDRESS(s.dc),
-                          ADDRESS(s.dgates), &batch, &s.units, &s.forget, &s.dtype, &threads))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&ni", DATA(s.gates), TENSOR(c), DATA(s.tanh_c), DATA(s.dh),
+                          DATA(s.dy), DATA(s.dc), DATA(s.dgates), &s.forget, &threads))
         return NULL;
-    WITHOUT_GIL(run_rows(active->cell_grad, &s, batch, 4 * s.units, threads));
+    s.c_prev = c.matrix.data, s.dtype = c.matrix.dtype, s.units = c.cols;
+    WITHOUT_GIL(run_rows(active->cell_grad, &s, c.rows, 4 * s.units, threads));
     Py_RETURN_NONE;
 }
 
@@ -132,7 +177,7 @@ static int is_intel(void) {
 
 #define METHOD(name, doc) {#name, py_##name, METH_VARARGS, doc}
 static PyMethodDef methods[] = {
-    METHOD(gemm, "c (+)= a b + bias"),
+    METHOD(gemm, "c (+)= a b + bias. False, with nothing done, for a layout that it does not take."),
     METHOD(pack, "Lay b out once for many calls of gemm."),
     METHOD(sum, "out = sum(parts) + bias"),
     METHOD(cell, "One LSTM step."),
@@ -145,7 +190,20 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 
+static int look_up_names(void) {
+    PyObject *torch = PyImport_ImportModule("torch"); /* which also loads its OpenMP runtime */
+    int ok = torch && (dtypes[F32] = PyObject_GetAttrString(torch, "float32")) &&
+             (dtypes[BF16] = PyObject_GetAttrString(torch, "bfloat16")) &&
+             (dtypes[F16] = PyObject_GetAttrString(torch, "float16"));
+    Py_XDECREF(torch);
+    return ok && (name_data_ptr = PyUnicode_InternFromString("data_ptr")) &&
+           (name_stride = PyUnicode_InternFromString("stride")) &&
+           (name_shape = PyUnicode_InternFromString("shape")) &&
+           (name_dtype = PyUnicode_InternFromString("dtype"));
+}
+
 PyMODINIT_FUNC PyInit__native(void) {
+    if (!look_up_names()) return NULL;
     find_instruction_sets();
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntConstant(module, "THREADED", threads_available()) ||

@@ -5,7 +5,7 @@
 #include <string.h>
 
 typedef ptrdiff_t idx;
-enum { F32, BF16, F16 };
+enum { F32, BF16, F16, UNSUPPORTED };
 
 /* A strided matrix; strides count elements. Absent matrices have data == NULL. */
 typedef struct {

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "native.h"
 
@@ -71,10 +72,17 @@ typedef struct {
     _Atomic int out_of_memory;
 } GemmTasks;
 
+enum { HUGE_PAGE = 2 << 20 };
+_Static_assert(SCRATCH_FLOATS * sizeof(float) <= 3 * HUGE_PAGE, "the blocks must fit the scratch");
+
 static float *thread_scratch(void) {
     void *scratch = pthread_getspecific(scratch_key);
-    if (!scratch && !posix_memalign(&scratch, 4096, SCRATCH_FLOATS * sizeof(float)))
+    if (!scratch && !posix_memalign(&scratch, HUGE_PAGE, 3 * HUGE_PAGE)) {
         pthread_setspecific(scratch_key, scratch);
+#ifdef MADV_HUGEPAGE
+        madvise(scratch, 3 * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+    }
     return scratch;
 }
 

@@ -33,7 +33,10 @@ def check_mlp(
     y = whole(x.requires_grad_("input" not in frozen))
     y.backward(dy)
 
-    options = {"sequence_parallel": sequence_parallel, "uneven": shape[0] % at.size > 0}
+    options: dict[str, Any] = {
+        "sequence_parallel": sequence_parallel,
+        "uneven": shape[0] % at.size > 0,
+    }
     options |= {"device": at.device, "dtype": at.dtype, **at.options}
     stock: Any = whole
     model = nn.Sequential(

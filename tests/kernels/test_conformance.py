@@ -10,12 +10,13 @@ import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from ranks import on_ranks, run_ranks
 from tp_layers import stats
 from tp_layers.kernels import FallbackWarning, coc_ops, native, wire
 from tp_layers.kernels.arguments import DTYPES
 from tp_layers.recipes.verify.op_cases import OPS, check_op, check_w8a16
 from tp_layers.recipes.verify.setting import Setting
+
+from ranks import on_ranks, run_ranks
 
 every_backend = pytest.mark.parametrize("backend", ["shm", "pipeline", "reference"])
 

@@ -10,10 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import DIED, on_ranks, run_ranks
 from tp_layers.kernels import CommunicationError, RankMismatchError, coc_ops, gemm
 from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
+
+from ranks import DIED, on_ranks, run_ranks
 
 transports = pytest.mark.parametrize("backend", ["shm", "pipeline"])
 
@@ -39,7 +40,7 @@ def lose_rank_1(backend, when):
                 call(backend)
         os._exit(0) if when == "exiting" else die()
     start = time.monotonic()
-    with pytest.raises(CommunicationError, match="matmul_reduce_scatter: .*rank 1"):
+    with pytest.raises(CommunicationError, match=r"matmul_reduce_scatter: .*rank 1"):
         call(backend)
     assert time.monotonic() - start < 2
     with pytest.raises(CommunicationError, match="failed earlier"):

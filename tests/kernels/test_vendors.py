@@ -7,12 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import on_ranks
 from tp_layers import stats
 from tp_layers.kernels import BackendUnavailableError, FallbackWarning
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op, check_w8a16
 from tp_layers.recipes.verify.setting import Setting
+
+from ranks import on_ranks
 from vendor_stand_ins import A2, A3, A950, ascend, calls, fused_lstm_cell, gpus
 
 HALF = Setting(dtype=torch.float16)

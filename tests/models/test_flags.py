@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 
-from commands import COMMAND, free_port, words
 from tp_layers.models import add_arguments, flags
+
+from commands import COMMAND, free_port, words
 
 
 @pytest.fixture
@@ -133,14 +134,16 @@ def test_megatron_on_cpu_leaves_torch_alone():
 import sys, torch
 from tp_layers.models import enable_megatron_on_cpu, patch_megatron
 assert "megatron" not in sys.modules
-def snapshot(): return dict(vars(torch.cuda)), torch.zeros, torch.Tensor.cuda, torch.Tensor.type, torch.compile
+def snapshot():
+    return dict(vars(torch.cuda)), torch.zeros, torch.Tensor.cuda, torch.Tensor.type, torch.compile
 before = snapshot()
 enable_megatron_on_cpu()
 import megatron.core
 assert all(vars(torch.cuda)[name] is value for name, value in before[0].items())
 assert snapshot()[1:] == before[1:]
 graphs = []
-torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+record = lambda graph, _: graphs.append(graph) or graph
+torch.compile(lambda x: x + 1, backend=record)(torch.ones(1))
 assert graphs
 """
     subprocess.run([*COMMAND[:2], "-c", program], check=True)

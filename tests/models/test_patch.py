@@ -8,14 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, layers
+from megatron.core.transformer import transformer_block
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.module import MegatronModule
 from torch import nn
 
 import tp_layers
-from megatron_models import build, make_config, needs_checkpoints, start, token_losses, train
-from ranks import on_ranks, run_ranks
 from tp_layers import stats
 from tp_layers.kernels import FallbackWarning, partial_sums
 from tp_layers.models import (
@@ -26,6 +26,9 @@ from tp_layers.models import (
     unpatch_megatron,
     unpatch_model,
 )
+
+from megatron_models import build, make_config, needs_checkpoints, start, token_losses, train
+from ranks import on_ranks, run_ranks
 
 TOKENS = torch.arange(16).view(2, 8)
 
@@ -68,6 +71,7 @@ def test_the_patch_alone_brings_the_norm_fix_and_does_without_apex():
     start()
     norm_fix.remove("cpu")  # as on an accelerator
     layers._grad_accum_fusion_available = False
+    transformer_block.LayerNormImpl = FusedLayerNorm  # as with apex installed
     for _ in range(2):
         with pytest.raises(AssertionError, match="sequence parallel not supported"):
             build("llama")

@@ -8,10 +8,11 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
 
-from megatron_models import OLDEST, build, start, train
-from ranks import on_ranks, run_ranks
 from tp_layers import stats
 from tp_layers.models import patch_megatron
+
+from megatron_models import OLDEST, build, start, train
+from ranks import on_ranks, run_ranks
 
 DROPOUT = {"hidden_dropout": 0.2, "attention_dropout": 0.2}
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}

@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from commands import COMMAND, SMALL, Job, metrics, run, words
 from tp_layers.recipes.run_folder import RunFolder
+
+from commands import COMMAND, SMALL, Job, metrics, run, words
 
 STORED = Path(__file__).parent / "stored"
 EXACTLY = "step", "loss", "grad_norm", "lr"

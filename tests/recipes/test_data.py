@@ -7,12 +7,13 @@ import pytest
 import tokenizers
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-from commands import SMALL, metrics, run
 from tp_layers.recipes import corpus
 from tp_layers.recipes.batches import PADDING, TrainingBatches, evaluation_batches
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.recipe import Recipe
 from tp_layers.recipes.tokenizer import load_tokenizer
+
+from commands import SMALL, metrics, run
 
 BYTES = load_tokenizer("bytes")
 TEXT = "Ça va?\n\n日本語 and\u2028more 🙂\n" * 5000  # several blocks

@@ -6,6 +6,7 @@ import pytest
 
 from tp_layers.recipes import cli, recipe, train
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.run_folder import RunFolder
 
 
 @pytest.mark.parametrize("name", recipe.presets())
@@ -71,6 +72,12 @@ def test_the_impossible_is_refused_before_any_rank_starts(
     with mock.patch.object(train, "launch") as launch, pytest.raises(SystemExit, match="1"):
         cli.main()
     assert message in capsys.readouterr().err and not launch.called and not list(tmp_path.iterdir())
+
+
+def test_a_run_does_not_overwrite_the_users_own_recipe(tmp_path):
+    (tmp_path / "recipe.toml").write_text("steps = 1")
+    with pytest.raises(UserError, match="would overwrite"):
+        train.train(recipe.Recipe(), RunFolder(tmp_path), resume=False)
 
 
 def test_torchruns_ranks_must_fit_the_layout():

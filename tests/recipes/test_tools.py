@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from commands import SMALL, metrics, run, words
 from tp_layers.recipes.bench.report import summarize
 from tp_layers.recipes.bench.timing import Measurement
+
+from commands import SMALL, metrics, run, words
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,8 +5,6 @@ import pytest
 import torch
 from torch import nn
 
-from commands import SMALL, metrics, run, shell
-from ranks import on_ranks
 from tp_layers.models.build import build_model
 from tp_layers.models.config import ModelConfig
 from tp_layers.models.language_model import Runtime
@@ -17,6 +15,9 @@ from tp_layers.recipes.recipe import load_recipe
 from tp_layers.recipes.run_folder import RunFolder
 from tp_layers.recipes.saved_model import open_model
 from tp_layers.recipes.tokenizer import load_tokenizer
+
+from commands import SMALL, metrics, run, shell
+from ranks import on_ranks
 
 
 def curve(out, *arguments, ranks=1):
@@ -108,7 +109,8 @@ def test_fp16_skips_the_steps_that_overflow(tmp_path):
 
 
 def test_the_lstm_recipe_follows_a_plain_torch_model(tmp_path):
-    common = "lstm-tiny --model.width 48 --context 16 --batch 4 --sample-tokens 0 --decay constant --warmup 0"
+    common = "lstm-tiny --model.width 48 --context 16 --batch 4 --sample-tokens 0 "
+    common += "--decay constant --warmup 0"
     curve(tmp_path / "start", common, "--steps 1 --lr 0")
     curve(tmp_path / "ours", common, "--steps 50 --tp 2", ranks=2)
     folder = RunFolder(tmp_path / "ours")

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from ranks import CONTEXT
 
 COMMAND = [sys.executable, "-P", "-m", "tp_layers"]
-SMALL = "--model.layers 2 --model.width 32 --context 16 --batch 4 --warmup 2 --sample-tokens 0 --eval-batches 1"
+SMALL = "--model.layers 2 --model.width 32 --context 16 --batch 4 --warmup 2 "
+SMALL += "--sample-tokens 0 --eval-batches 1"
 
 
 class Result(NamedTuple):

@@ -9,7 +9,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from ranks import on_ranks
 from tp_layers import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -20,6 +19,8 @@ from tp_layers import (
 from tp_layers.kernels import coc_ops
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.setting import Setting
+
+from ranks import on_ranks
 
 EXACT = Setting(dtype=torch.float64)
 

@@ -5,7 +5,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ranks import on_ranks
 from tp_layers import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -14,6 +13,8 @@ from tp_layers import (
     split_sequence,
     sum_replicated_grads,
 )
+
+from ranks import on_ranks
 
 
 @pytest.mark.parametrize("norm_type", [2.0, math.inf])

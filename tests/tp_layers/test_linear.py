@@ -9,11 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tp_layers
-from ranks import on_ranks
 from tp_layers import ColumnParallelLinear, RowParallelLinear, stats
 from tp_layers.kernels import RankMismatchError
 from tp_layers.recipes.verify.layer_cases import TOLERANCES, check_mlp
 from tp_layers.recipes.verify.setting import Setting, expect
+
+from ranks import on_ranks
 
 EXACT = Setting(dtype=torch.float64)
 

@@ -6,10 +6,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
-from ranks import on_ranks
 from tp_layers import SequenceParallelLSTM
 from tp_layers.recipes.verify.layer_cases import TOLERANCES, check_lstm
 from tp_layers.recipes.verify.setting import Setting
+
+from ranks import on_ranks
 
 EXACT = Setting(dtype=torch.float64)
 EVERYTHING = {"num_layers": 2, "bidirectional": True, "proj_size": 3, "batch_first": True}

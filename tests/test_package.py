@@ -1,0 +1,86 @@
+"""What is promised: the public names and signatures, the layering, and the docs' examples."""
+
+import ast
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ranks import run_ranks
+from tp_layers import ColumnParallelLinear
+
+ROOT = Path(__file__).parent.parent
+PUBLIC = ("tp_layers", "tp_layers.kernels", "tp_layers.kernels.coc_ops", "tp_layers.kernels.backends", "tp_layers.models")
+
+
+def describe(value):
+    """Its parameters with their defaults, for whatever has them."""
+    try:
+        signature = inspect.signature(value)
+    except (TypeError, ValueError):
+        return ""
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def public_surface():
+    for module in map(importlib.import_module, PUBLIC):
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield f"{module.__name__}.{name}{describe(value) if getattr(value, '__module__', '').startswith('tp_') else ''}"
+
+
+def test_the_public_surface_is_as_promised():
+    """Add to public_api.txt freely. Removing or reordering anything in it breaks users."""
+    assert list(public_surface()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_a_state_dict_of_format_1_loads():
+    layer = ColumnParallelLinear(2, 1, bias=False)
+    layer.load_state_dict({"weight": torch.tensor([[3.0, 4.0]]), "_extra_state": torch.tensor([1, 0, 1])})
+    assert layer(torch.ones(1, 2)).item() == 7
+
+
+def test_imports_run_one_way():
+    floors = ["kernels", "tp_layers", "models", "recipes"]
+    for height, floor in enumerate(floors):
+        for file in (ROOT / floor).glob("*.py" if floor == "tp_layers" else "**/*.py"):
+            nodes = ast.walk(ast.parse(file.read_text()))
+            for name in (node.module for node in nodes if isinstance(node, ast.ImportFrom)):
+                package, _, rest = name.partition(".")
+                assert not (floor == "kernels" and package == "megatron"), file
+                if package == "tp_layers" and file.name != "__main__.py":
+                    folder = rest.partition(".")[0]
+                    assert floors.index(folder if folder in floors else "tp_layers") <= height, file
+
+
+def test_help_does_not_import_torch():
+    for arguments in (["--help"], ["train", "--help"], ["bench", "--help"]):
+        command = [sys.executable, "-P", "-X", "importtime", "-m", "tp_layers", *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert "usage" in done.stdout and " torch\n" not in done.stderr
+
+
+def run_example(source):
+    # The pool has set the group up, and goes on using it.
+    with mock.patch.object(dist, "init_process_group"), mock.patch.object(dist, "destroy_process_group"):
+        exec(compile(source, "example", "exec"), {"__name__": "__main__"})
+
+
+EXAMPLES = {
+    f"{page.name} {number}": source
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, source in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_docs_examples_run(name):
+    assert run_ranks(2, run_example, source=EXAMPLES[name]) == [None, None]
