@@ -1,13 +1,13 @@
 """Fused ops on plain tensors. Nothing here knows about autograd or Megatron."""
 
 from tp_layers.kernels import coc_ops
+from tp_layers.kernels.counts import stats
 from tp_layers.kernels.errors import (
     BackendUnavailableError,
     CommunicationError,
     FallbackWarning,
     RankMismatchError,
 )
-from tp_layers.kernels.link import stats
 from tp_layers.kernels.lstm.single_layer import single_layer_lstm, single_layer_lstm_grad
 
 __all__ = [

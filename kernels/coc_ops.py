@@ -24,7 +24,7 @@ from tp_layers.kernels.arguments import (
     factors,
     row_splits,
 )
-from tp_layers.kernels.team import Team, team_of
+from tp_layers.kernels.team import Team, team_for_call
 
 __all__ = [
     "all_gather_matmul",
@@ -65,7 +65,7 @@ def all_gather_matmul(
     chunks: int | None = None,
 ) -> Tensor:
     """input1 [m/W, k] -> output [m, n]. n may differ between ranks."""
-    team = team_of(group, backend, chunks)
+    team = team_for_call(group, backend, chunks)
     _gather_matmul(team, input1, input2, output, (), bias, transposed, splits)
     return output
 
@@ -84,7 +84,7 @@ def all_gather_matmul_v2(
     chunks: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`all_gather_matmul` that also leaves the gathered input in comm_output [m, k]."""
-    team = team_of(group, backend, chunks)
+    team = team_for_call(group, backend, chunks)
     _gather_matmul(team, input1, input2, output, (comm_output,), bias, transposed, splits)
     return output, comm_output
 
@@ -102,7 +102,7 @@ def matmul_reduce_scatter(
     chunks: int | None = None,
 ) -> Tensor:
     """input1 [m, k] -> output [m/W, n], summed over ranks. k may differ between ranks."""
-    team = team_of(group, backend, chunks)
+    team = team_for_call(group, backend, chunks)
     try:
         input1, weight, bias = factors(input1, input2, bias, transposed)
         splits = row_splits(team, input1.shape[0], splits)
@@ -134,7 +134,7 @@ def matmul_all_reduce(
     With `antiquant_scale`, input2 is int8 and stands for (input2 + offset) × scale. Both are
     [1], [n], or [ceil(k / antiquant_group_size), n], in input1's dtype, which is fp16 or bf16.
     """
-    team = team_of(group, backend, chunks)
+    team = team_for_call(group, backend, chunks)
     quantization = antiquant_scale, antiquant_offset, antiquant_group_size
     try:
         weight_dtype = None if antiquant_scale is None else torch.int8
@@ -169,10 +169,11 @@ def _gather_matmul(
                 f"input1 must have {splits[team.rank]} rows on rank {team.rank}, since output's "
                 f"{rows} rows split as {splits}; got {input1.shape[0]}"
             )
-        check_output("output", output, (rows, n), input1, input2=input2, bias=bias)
+        others = {"input2": input2, "bias": bias}
         for whole in comm_outputs:
-            others = {"input2": input2, "bias": bias, "output": output}
-            check_output("comm_output", whole, (rows, k), input1, **others)
+            check_output("comm_output", whole, (rows, k), input1, **others, output=output)
+            others["comm_output"] = whole
+        check_output("output", output, (rows, n), input1, **others)
     except (TypeError, ValueError) as error:
         raise team.refuse(error) from None
     out = _writable(output)

@@ -17,6 +17,8 @@ _library = torch.library.Library("tp_layers", "DEF")
 # Both are private. Without them every call takes the dispatcher, which is merely slower.
 _active_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+# Other types are tensor subclasses, which may have no memory of their own for a kernel to read.
+_PLAIN = {Tensor, torch.nn.Parameter, type(None), bool, int, str, list, tuple}
 
 
 def custom_op(
@@ -33,6 +35,9 @@ def custom_op(
         name = kernel.__name__
         schema = torch.library.infer_schema(kernel, mutates_args=(*writes, *updates))
         op = compiled = _define(name, schema, kernel, fake=lambda *args: None)
+        # Selective checkpointing replays what an op returns, not what it writes: always rerun.
+        for mode in (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode):
+            torch.library.register_torch_dispatch(op, mode, _unrecorded, lib=_library)
         if "team" in inspect.signature(kernel).parameters:
             compiled = _define_ordered(kernel, writes, updates)
         if flops is not None:
@@ -42,7 +47,12 @@ def custom_op(
         def call(*args: Any) -> None:
             if torch.compiler.is_compiling():
                 compiled(*args)
-            elif _active_modes() or _profiling() or args[0].is_meta:
+            elif (
+                _active_modes()
+                or _profiling()
+                or args[0].is_meta
+                or not _PLAIN.issuperset(map(type, args))
+            ):
                 op(*args)
             else:
                 kernel(*args)  # type: ignore[call-arg]
@@ -101,6 +111,10 @@ def _define_ordered(
             output.copy_(result)  # which the compiler removes
 
     return call
+
+
+def _unrecorded(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> None:
+    op(*args, **kwargs)
 
 
 def _saved(mode: Any, *call: Any) -> Any:

@@ -1,178 +1,122 @@
-"""One process group's backends: which of them takes a call, and what a failure leaves behind."""
+"""Keeping one process group's ranks in step, call after call.
 
+After any failure, either all ranks have dropped the same call and the group goes on, or the
+group is marked as failed and refuses at once. One rank's call never pairs with another's next.
+"""
+
+import contextlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from tp_layers.kernels import settings
-from tp_layers.kernels.backends.base import Backend, Call, Transport
+from tp_layers.kernels import counts, settings
+from tp_layers.kernels.backends.base import Backend, Call
 from tp_layers.kernels.backends.reference import ReferenceBackend
-from tp_layers.kernels.backends.registry import backend_named, backends
-from tp_layers.kernels.backends.trial import FUSED_OPS, put_on_trial
-from tp_layers.kernels.errors import (
-    BackendUnavailableError,
-    CommunicationError,
-    RankMismatchError,
-    mismatch,
-    warn_once,
-)
-from tp_layers.kernels.wire import Wire, shorten
+from tp_layers.kernels.backends.shm import SharedMemoryBackend
+from tp_layers.kernels.errors import BackendUnavailableError, CommunicationError, RankMismatchError
+from tp_layers.kernels.selection import Selection
+from tp_layers.kernels.wire import Transfer, Wire, shorten
 
-_Opened = Backend | BackendUnavailableError
-
-_calls: Counter[tuple[str, str]] = Counter()
-_calls_lock = threading.Lock()
-
-
-def stats() -> dict[tuple[str, str], int]:
-    """{(op, backend): calls so far in this process}, for every op that communicates."""
-    with _calls_lock:
-        return dict(_calls)
-
-
-def busiest_backend(since: dict[tuple[str, str], int] | None = None) -> str | None:
-    """The backend that has taken most calls, perhaps since an earlier `stats()`."""
-    calls: Counter[str] = Counter()
-    for (_, backend), count in (Counter(stats()) - Counter(since)).items():
-        calls[backend] += count
-    return calls.most_common(1)[0][0] if calls else None
+# Raised on all ranks at the same point.
+_IN_STEP = (BackendUnavailableError, RankMismatchError)
 
 
 class Link:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.wire = Wire(group)
+        self.selection = Selection(self.wire)
         self._process = os.getpid()
         self._lock = threading.Lock()  # a group serves one call at a time
-        self._opened: dict[tuple[type[Backend], torch.device], _Opened] = {}
-        self._chosen: dict[tuple[Call, torch.device, str | None], Backend] = {}
-        self._device: torch.device | None = None  # of the latest call
         self._failure: str | None = None
+        self._refusal: tuple[Transfer, str] | None = None  # until the peers have refused too
 
     def run(
         self, call: Call, device: torch.device, forced: str | None, work: Callable[[Backend], None]
     ) -> None:
-        """Chooses the backend for `call`, as every other rank does, and gives it to `work`."""
+        """Chooses the backend for `call`, and gives it to `work`."""
         backend: Backend
         if self.wire.size == 1:
             backend = ReferenceBackend(self.wire, device)
             work(backend)
+        elif self._process != os.getpid():
+            raise CommunicationError("a forked child cannot use its parent's process group")
         else:
-            if self._process != os.getpid():
-                raise CommunicationError("a forked child cannot use its parent's process group")
             with self._lock:
-                backend = self._run_together(call, device, forced, work)
-        with _calls_lock:
-            _calls[call.op, backend.name] += 1
+                self._check_usable(call.op)
+                self.wire.device = device
+                try:
+                    self._compare(call, device, forced)
+                    backend = self.selection.choose(call, device, forced)
+                    work(backend)
+                except _IN_STEP:
+                    raise
+                except BaseException as failure:
+                    self._fail(f"{type(failure).__name__}: {failure}")
+                    raise
+        counts.count(call.op, backend.name)
 
     def refuse(self, error: Exception, forced: str | None) -> None:
         """Takes the place of a call with a bad argument, so that the peers need not wait for it."""
         if self.wire.size == 1 or self._process != os.getpid():
             return
         reason = f"refused its arguments: {error}"
-        placeholder = Call("refusal", torch.float32, (0,) * self.wire.size, 0)
         with self._lock:
-            if self._failure is not None:
-                return
             try:
-                if settings.check():
-                    self.wire.exchange("a refused call", shorten(reason))
-                else:
-                    device = self._device or self.wire.control_device
-                    self._choose(placeholder, device, forced).refuse(reason)
-            except (BackendUnavailableError, RankMismatchError, ValueError):
-                pass  # the caller's error says more
+                self._check_usable("a refused call")
+                self._announce(reason, forced)
+            except _IN_STEP:
+                pass
             except BaseException as failure:
-                self._fail(failure)
-                if not isinstance(failure, Exception):
+                self._fail(reason)
+                if not isinstance(failure, Exception):  # else the caller's error says more
                     raise
 
-    def open(self, kind: type[Backend], device: torch.device) -> _Opened:
-        """The backend, or why it cannot serve this group. All ranks get the same answer."""
-        if (opened := self._opened.get((kind, device))) is not None:
-            return opened
-        workspace = settings.workspace_bytes(device.type) / settings.MIB
-        self._compare(f"backend {kind.name} on {device.type} with a {workspace:g} MiB workspace")
-        try:
-            if objection := self.wire.first_objection(kind.name, kind.why_unavailable()):
-                raise BackendUnavailableError(objection)
-            opened = kind(self.wire, device)
-            if not kind.trusted:
-                put_on_trial(opened)
-        except BackendUnavailableError as error:
-            opened = type(error)(str(error))  # without the traceback, which holds the group
-        self._opened[kind, device] = opened
-        return opened
-
     def close(self) -> None:
-        self._opened.clear()
-        self._chosen.clear()
         self._failure = "the process group has been destroyed"
+        self.selection = Selection(self.wire)  # drops the backends, and with them their memory
         self.wire.close()
 
-    def _run_together(
-        self, call: Call, device: torch.device, forced: str | None, work: Callable[[Backend], None]
-    ) -> Backend:
+    def _compare(self, call: Call, device: torch.device, forced: str | None) -> None:
+        if settings.check():
+            self.wire.compare(call.op, f"{call} on {device.type}, backend {forced or 'auto'}")
+        # `shm` compares its own calls. A peer may be waiting there for one that goes elsewhere.
+        shm = self.selection.shm
+        if (
+            shm is not None
+            and (forced not in (None, shm.name) or shm.why_declined(call))
+            and shm.runs_on(device)
+        ):
+            shm.compare(call.op, f"{call} on backend {forced or 'pipeline'}")
+
+    def _announce(self, reason: str, forced: str | None) -> None:
+        if settings.check():
+            self.wire.exchange("a refused call", shorten(reason))
+            return
+        device = self.wire.device or self.wire.control_device
+        if device.type == "cpu" and not self.selection.opened:  # the peers are setting up now
+            self.selection.choose(Call("a refused call", torch.float32, (), 0), device, forced)
+        if self.selection.shm is not None and device.type == "cpu":
+            self.selection.shm.refuse(reason)
+        elif self.wire.control_device.type == "cpu":
+            self._refusal = self.wire.roll_call(), reason
+        else:  # on NCCL and HCCL, any message would be taken for the peers' data
+            self._fail(reason)
+
+    def _check_usable(self, op: str) -> None:
+        if self._refusal is not None:
+            (roll_call, reason), self._refusal = self._refusal, None
+            self._failure = f"this rank {reason}, and its peers did not"
+            with contextlib.suppress(CommunicationError):
+                roll_call.wait()
+                self._failure = None
         if self._failure is not None:
-            raise CommunicationError(f"{call.op}: this group failed earlier: {self._failure}")
-        self._device = device
-        try:
-            if settings.check():
-                self._compare(f"{call} on {device.type}, backend {forced or 'auto'}", call.op)
-            if (backend := self._chosen.get(key := (call, device, forced))) is None:
-                if len(self._chosen) > 1024:  # lengths that change at every call
-                    self._chosen.clear()
-                backend = self._chosen[key] = self._choose(call, device, forced)
-            work(backend)
-        except (BackendUnavailableError, RankMismatchError):
-            raise  # on all ranks at the same point, so they are still in step
-        except BaseException as failure:
-            self._fail(failure)
-            raise
-        return backend
+            raise CommunicationError(f"{op}: this group failed earlier: {self._failure}")
 
-    def _choose(self, call: Call, device: torch.device, forced: str | None) -> Backend:
-        kinds = list(backends().values())
-        if forced is not None:
-            kind = backend_named(forced)
-            if not kind.runs_on(device):
-                raise BackendUnavailableError(f"backend {forced} does not run on {device.type}")
-            if _implements(kind, call):
-                kinds = [kind]
-        passed_over: list[tuple[str, str]] = []
-        for kind in kinds:
-            if not _implements(kind, call) or not kind.runs_on(device):
-                continue
-            try:
-                backend = self.open(kind, device)
-            except RankMismatchError:
-                raise
-            except CommunicationError as error:
-                raise CommunicationError(f"{call.op}: {error}") from None
-            reason = backend.why_declined(call) if isinstance(backend, Backend) else str(backend)
-            if reason is None:
-                assert isinstance(backend, Backend)
-                for name, why in passed_over:
-                    warn_once(f"using {kind.name} instead of {name}: {why}")
-                return backend
-            passed_over.append((kind.name, reason))
-        raise BackendUnavailableError(f"backend {forced} cannot run {call}: {passed_over[0][1]}")
-
-    def _compare(self, description: str, op: str = "choosing a backend") -> None:
-        own = shorten(description)
-        for rank, other in enumerate(self.wire.exchange(op, own)):
-            if other != own:
-                raise mismatch({self.wire.rank: own, rank: str(other)})
-
-    def _fail(self, error: BaseException) -> None:
-        self._failure = f"{type(error).__name__}: {error}"
-        for backend in self._opened.values():
-            if isinstance(backend, Backend):
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
+        for backend in self.selection.opened.values():
+            if isinstance(backend, SharedMemoryBackend):
                 backend.abandon(self._failure)
-
-
-def _implements(kind: type[Backend], call: Call) -> bool:
-    return call.op in FUSED_OPS or issubclass(kind, Transport)

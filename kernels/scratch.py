@@ -10,6 +10,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self._buffers: dict[object, torch.Tensor] = {}
+        self._outgrown: list[torch.Tensor] = []  # a captured graph may still point into them
 
     def take(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
@@ -19,6 +20,10 @@ class Scratch:
         size = math.prod(shape) * dtype.itemsize
         buffer = self._buffers.get(stream)
         if buffer is None or buffer.numel() < size:
+            if buffer is not None and stream is not None:
+                self._outgrown.append(buffer)
+            capacity = 1 << (size - 1).bit_length()  # so that all outgrown ones add up to less
             with torch.inference_mode(False):  # it must stay writable afterwards
-                buffer = self._buffers[stream] = torch.empty(size, dtype=torch.uint8, device=device)
+                buffer = torch.empty(capacity, dtype=torch.uint8, device=device)
+            self._buffers[stream] = buffer
         return buffer[:size].view(dtype).view(shape)

@@ -52,8 +52,14 @@ class Team:
         by_rank: bool = False,
     ) -> None:
         """Calls work(backend, call). `like` has the dtype and device of what travels."""
-        call = Call(op, like.dtype, tuple(splits), width, self.chunks or settings.chunks(), by_rank)
-        self.link.run(call, like.device, self._forced(), lambda backend: work(backend, call))
+        try:
+            chunks, forced = self.chunks or settings.chunks(), self.backend or settings.backend()
+            if forced is not None:
+                backend_named(forced)
+        except ValueError as error:
+            raise self.refuse(error) from None
+        call = Call(op, like.dtype, tuple(splits), width, chunks, by_rank)
+        self.link.run(call, like.device, forced, lambda backend: work(backend, call))
 
     def refuse(self, error: _Error) -> _Error:
         """Tells the peers that this rank drops the coming call. Use as `raise team.refuse(...)`."""
@@ -64,10 +70,6 @@ class Team:
     @property
     def link(self) -> Link:
         return _entry(self.name)[1]
-
-    def _forced(self) -> str | None:
-        name = self.backend or settings.backend()
-        return name and backend_named(name).name
 
 
 class _Group:
@@ -120,6 +122,14 @@ def team_of(
     if torch.compiler.is_compiling():
         return Team(*_traced_team(None if group is None else group.group_name, backend, chunks))
     return _team(default_group() if group is None else group, backend, chunks)
+
+
+def team_for_call(group: dist.ProcessGroup | None, backend: str | None, chunks: int | None) -> Team:
+    """`team_of`, where the peers are about to make a call and must hear of a bad option."""
+    try:
+        return team_of(group, backend, chunks)
+    except ValueError as error:
+        raise team_of(group).refuse(error) from None
 
 
 def _traced_team(group_name: Any, backend: str | None, chunks: int | None) -> tuple[Any, ...]:

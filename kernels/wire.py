@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tp_layers.kernels import settings
-from tp_layers.kernels.errors import CommunicationError, timed_out
+from tp_layers.kernels.errors import CommunicationError, mismatch, timed_out
 
-_CONTROL_TAG = 0x7470_0000  # far from the tags that users pick
+_DATA_TAG, _CONTROL_TAG, _ROLL_CALL_TAG = range(0x7470_0000, 0x7470_0003)  # far from users' tags
+_ROLL_CALL_SECONDS = 5.0
 _MESSAGE_BYTES = 2048
 
 
@@ -72,7 +73,7 @@ class Wire:
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self._group = None if group is None else weakref.ref(group)
         self._global_ranks = [0] if group is None else dist.get_process_group_ranks(group)
-        self._calls = 0
+        self.device: torch.device | None = None  # of the latest call
         self._transfers: queue.SimpleQueue[Transfer | None] = queue.SimpleQueue()
         self._waiter: threading.Thread | None = None
 
@@ -88,6 +89,8 @@ class Wire:
         types = [device.type for device in self.group._device_types]
         if not types or "cpu" in types:
             return torch.device("cpu")
+        if self.device is not None and self.device.type in types:
+            return self.device
         return torch.device(types[0], torch.accelerator.current_device_index())
 
     def name(self, rank: int) -> str:
@@ -103,19 +106,15 @@ class Wire:
         except (AttributeError, RuntimeError):  # private, and not every backend has it
             return dist.default_pg_timeout.total_seconds()
 
-    def next_call(self) -> None:
-        """Gives later messages a new tag, so that on gloo they never meet an abandoned call's."""
-        self._calls += 1
-
     def post(
         self,
         op: str,
         sends: Mapping[int, Tensor],
         receives: Mapping[int, Tensor],
-        tag: int | None = None,
+        tag: int = _DATA_TAG,
+        timeout: float | None = None,
     ) -> Transfer:
         """Starts one send to and one receive from every peer. Empty tensors do not travel."""
-        tag = _CONTROL_TAG + 1 + self._calls % 0xFFFF if tag is None else tag
         group = self.group
         batches = {
             self.name(peer): [
@@ -128,7 +127,7 @@ class Wire:
         on_cpu = sends[self.peers[0]].is_cpu
         if not _posts_peer_by_peer(on_cpu):
             batches = {"a peer": [p2p for batch in batches.values() for p2p in batch]}
-        transfer = Transfer(op, self.timeout(), (sends, receives))
+        transfer = Transfer(op, timeout or self.timeout(), (sends, receives))
         for who, batch in batches.items():
             try:
                 works = dist.batch_isend_irecv(batch) if batch else []
@@ -152,6 +151,24 @@ class Wire:
         sends = dict.fromkeys(self.peers, table[self.rank])
         self.post(op, sends, dict(enumerate(table)), _CONTROL_TAG).wait()
         return [json.loads(row.tobytes()) for row in table.cpu().numpy()]
+
+    def compare(self, op: str, description: str) -> None:
+        """Raises on every rank unless all give the same description."""
+        own = shorten(description)
+        for rank, other in enumerate(self.exchange(op, own)):
+            if other != own:
+                raise mismatch({self.rank: own, rank: str(other)})
+
+    def roll_call(self) -> Transfer:
+        """Completes if every peer soon calls this too.
+
+        Otherwise it times out in the background. gloo then closes its connections, which ends
+        whatever the peers are waiting in.
+        """
+        answers = dict(enumerate(torch.zeros(self.size, 1, device="cpu")))
+        sends = dict.fromkeys(self.peers, answers[self.rank])
+        seconds = min(_ROLL_CALL_SECONDS, self.timeout())
+        return self.post("a refused call", sends, answers, _ROLL_CALL_TAG, seconds)
 
     def first_objection(self, op: str, objection: str | None) -> str | None:
         """The lowest rank's objection, if any has one. The same answer on every rank."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from tp_layers.kernels.gemm import cpu_must_widen
 from tp_layers.models.config import ModelConfig
@@ -26,6 +28,31 @@ _RECOMPUTE: dict[str, dict[str, Any]] = {
         "recompute_num_layers": 1,
     },
 }
+
+
+_QUERY_BLOCK = 256
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    """[batch, heads, sequence, channels], by a route whose memory is linear in the sequence."""
+    if not q.is_cpu and q.dtype == torch.float32:  # that kernel takes no grouped queries
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    attention = functools.partial(
+        functional.scaled_dot_product_attention,
+        dropout_p=dropout,
+        enable_gqa=q.shape[1] != k.shape[1],
+    )
+    length = q.shape[2]
+    if not (q.is_cpu and dropout and length > _QUERY_BLOCK):
+        return attention(q, k, v, is_causal=length > 1)  # one new token sees all that is cached
+
+    # The CPU's kernel has no dropout, and its fallback keeps the scores: recompute them by block.
+    def block(first: int, end: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        visible = torch.ones(end - first, end, dtype=torch.bool).tril(first)
+        return attention(q[:, :, first:end], k[:, :, :end], v[:, :, :end], visible)
+
+    ends = pairwise([*range(0, length, _QUERY_BLOCK), length])
+    return torch.cat([checkpoint(block, *span, q, k, v, use_reentrant=False) for span in ends], 2)
 
 
 class CausalAttention(nn.Module):
@@ -43,14 +70,7 @@ class CausalAttention(nn.Module):
         # Each rank's heads need their own mask; under sequence parallelism Megatron has forked.
         forks = dropout and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else contextlib.nullcontext():
-            out = functional.scaled_dot_product_attention(
-                q,
-                k,
-                v,
-                dropout_p=dropout,
-                is_causal=len(query) > 1,  # a single new token sees all that is cached
-                enable_gqa=q.shape[1] != k.shape[1],
-            )
+            out = _attend(q, k, v, dropout)
         return out.permute(2, 0, 1, 3).flatten(2).to(query.dtype)
 
 

@@ -43,6 +43,10 @@ _RENAMED = {
 }
 
 
+class ShapeError(ValueError):
+    """Stored weights do not fit the model that their config describes."""
+
+
 class Shard(NamedTuple):
     name: str
     parameter: nn.Parameter
@@ -54,7 +58,7 @@ class Shard(NamedTuple):
         if self.name in BY_VOCABULARY and len(whole) < padded[0]:
             whole = torch.cat([whole, whole.new_zeros(padded[0] - len(whole), *whole.shape[1:])])
         if whole.shape != padded:
-            raise ValueError(f"{self.name} has shape {list(whole.shape)}, not {list(padded)}")
+            raise ShapeError(f"{self.name} has shape {list(whole.shape)}, not {list(padded)}")
         return self.sharding.shard(whole, team)
 
 

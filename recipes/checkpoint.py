@@ -22,6 +22,7 @@ from tp_layers.recipes.run_folder import sync, write_atomically
 
 FORMAT = 1
 INDEX = "checkpoint.json"
+_INDEX_KEYS = {"step", "updates", "model", "corpus", "layout", "loss_scaler", "files", "tensors"}
 
 
 class Part(NamedTuple):
@@ -32,8 +33,13 @@ class Part(NamedTuple):
     blocks: int = 1
 
 
-def save_checkpoint(folder: Path, parts: dict[str, Part], state: dict[str, Any]) -> None:
-    """All ranks call this together, each with the parts that it alone writes."""
+def save_checkpoint(
+    folder: Path, parts: dict[str, Part], state: dict[str, Any], tokenizer: Path
+) -> None:
+    """All ranks call this together, each with the parts that it alone writes.
+
+    The `tokenizer` folder is copied in, so that a checkpoint is usable wherever it is moved.
+    """
     partial = folder.with_name(f"{folder.name}.partial")
     file = partial / f"rank-{dist.get_rank():05d}.safetensors"
     layout = {name: {"dim": part.dim, "blocks": part.blocks} for name, part in parts.items()}
@@ -52,6 +58,8 @@ def save_checkpoint(folder: Path, parts: dict[str, Part], state: dict[str, Any])
             index["files"][name] = size
             for tensor, joining in held.items():
                 index["tensors"].setdefault(tensor, {**joining, "files": []})["files"].append(name)
+        for source in tokenizer.iterdir():
+            sync(shutil.copyfile(source, partial / source.name))
         write_atomically(partial / INDEX, json.dumps(index))
         sync(partial)
         partial.rename(folder)
@@ -85,6 +93,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.index = read_json(folder / INDEX, FORMAT)
+        if missing := _INDEX_KEYS - self.index.keys():
+            raise UserError(f"{folder / INDEX} is damaged: it has no {min(missing)!r}")
         for name, size in self.index["files"].items():
             file = folder / Path(name).name
             if not file.is_file():

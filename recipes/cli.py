@@ -4,6 +4,7 @@ import importlib
 import itertools
 import signal
 import sys
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -89,14 +90,13 @@ def _train(arguments: list[str]) -> int:
             parse(Recipe())
         raise UserError(f"train takes a TOML file or a preset first: {', '.join(presets())}")
     name = arguments.pop(0)
-    command = parse(load_recipe(name))
-    run = (
-        RunFolder(Path(command.out))
-        if command.out
-        else _default_run(Path(name).stem, command.resume)
-    )
-    if command.resume and run.recipe.exists():
-        command = parse(load_recipe(str(run.recipe)))
+    command = parse(base := load_recipe(name))
+    default_run = _default_run(Path(name).stem, command.resume)
+    run = RunFolder(Path(command.out)) if command.out else default_run
+    if command.resume and run.is_run():
+        command = parse(base := load_recipe(str(run.recipe)))
+    if command.init_from and replace(command.model, dropout=base.model.dropout) != base.model:
+        raise UserError("--init-from decides the model's shape; only --model.dropout may be set")
     recipe = Recipe(**{key: getattr(command, key) for key in vars(Recipe())})
     from tp_layers.recipes.train import train
 

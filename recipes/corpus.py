@@ -4,6 +4,7 @@ import json
 import os
 import struct
 import sys
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -71,6 +72,12 @@ def open_tokens(prefix: str, tokenizer: Tokenizer) -> np.ndarray:
     return np.memmap(f"{prefix}.bin", index.dtype, "r")
 
 
+def fingerprint(tokens: np.ndarray) -> list[int]:
+    """Enough to notice another corpus, without reading all of this one."""
+    sample = tokens[:: max(1, len(tokens) // 4096)].astype("<i8")
+    return [len(tokens), zlib.crc32(sample.tobytes())]
+
+
 def _python_help() -> Iterator[Piece]:
     from pydoc_data.topics import topics
 
@@ -81,15 +88,16 @@ def _write(pieces: Iterable[Piece], tokenizer: Tokenizer, bin_path: Path, index_
     dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.int32
     builder = IndexedDatasetBuilder(str(bin_path), dtype)
     builder.sequence_lengths, builder.document_indices = array("i"), array("q", [0])  # not lists
-    count, start = 0, tokenizer.start
+    count = 0
     with builder.data_file:
         for batch in _batches(pieces):
-            for piece, ids in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
+            texts = [p.text if p.starts_document else tokenizer.continuing(p.text) for p in batch]
+            for piece, ids in zip(batch, tokenizer.encode(texts), strict=True):
+                start = tokenizer.start if piece.starts_document else []
                 end = _ending(piece, tokenizer)
                 tokens = np.concatenate([start, ids, end], dtype=np.int32, casting="unsafe")
                 builder.add_item(torch.from_numpy(tokens))
                 count += len(tokens)
-                start = tokenizer.start if piece.ends_document else []
                 if piece.ends_document:
                     builder.end_document()
         builder.finalize(str(index_path))

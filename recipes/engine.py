@@ -156,9 +156,9 @@ class Engine:
             )  # gloo takes 10× longer
         else:
             dist.all_reduce(shared)
-        loss, labels, stops = shared.tolist()
+        loss, stops = float(shared[0] / shared[1]), float(shared[2])
         lr = self.adam.param_groups[0]["lr"]
-        return StepResult(loss / labels, float(grad_norm) if updated else None, lr, stops > 0)
+        return StepResult(loss, float(grad_norm) if updated else None, lr, stops > 0)
 
 
 def _optimizer_config(recipe: Recipe) -> OptimizerConfig:

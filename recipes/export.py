@@ -18,9 +18,13 @@ _SHARD_BYTES = 5 << 30
 
 def export(command: Export) -> int:
     saved = open_model(command.model)
-    if saved.checkpoint is None or saved.run is None:
+    if saved.checkpoint is None:
         raise UserError(f"{command.model} is a Hugging Face model already")
-    out = Path(command.out) if command.out else saved.run.path / "export"
+    out = (
+        Path(command.out)
+        if command.out
+        else Path(saved.run.path if saved.run else command.model, "export")
+    )
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty: pass another --out")
     config, names, read = saved.config, saved.checkpoint.names("weight/"), saved.weights()

@@ -13,19 +13,21 @@ import torch.distributed as dist
 
 from tp_layers.recipes.batches import evaluation_batches, split_corpus
 from tp_layers.recipes.commands import Eval, Generate
-from tp_layers.recipes.documents import indexed_prefix
+from tp_layers.recipes.documents import indexed_prefix, tokens_of_run
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import launch, ranks_of_torchrun
 from tp_layers.recipes.parallel import start_megatron
 from tp_layers.recipes.recipe import load_recipe
 from tp_layers.recipes.sampling import continue_text
 from tp_layers.recipes.saved_model import SavedModel, open_model
-from tp_layers.recipes.tokenizer import load_tokenizer
+from tp_layers.recipes.tokenizer import tokenizer_for
 
 
 def generate(command: Generate) -> int:
     if command.tokens < 0 or not 0 <= command.temperature < math.inf:
         raise UserError("--tokens and --temperature cannot be negative")
+    if any("\ud800" <= character <= "\udfff" for character in command.prompt):
+        raise UserError("--prompt is not valid UTF-8")
     return _launch(_generate_on_rank, command)
 
 
@@ -59,7 +61,7 @@ def load_model(saved: SavedModel, device: torch.device) -> Any:
 
 
 def _generate_on_rank(command: Generate, saved: SavedModel, device: torch.device) -> None:
-    tokenizer = load_tokenizer(command.tokenizer or saved.tokenizer)
+    tokenizer = tokenizer_for(command.tokenizer or saved.tokenizer, saved.config.vocab_size)
     options = command.prompt, command.tokens, command.temperature, command.seed
     text = continue_text(load_model(saved, device), tokenizer, *options)
     if dist.get_rank() == 0:
@@ -73,7 +75,7 @@ def _evaluate_on_rank(command: Eval, saved: SavedModel, device: torch.device) ->
         raise UserError(
             f"--context {context} exceeds the model's {saved.config.positions} positions"
         )
-    tokenizer = load_tokenizer(command.tokenizer or saved.tokenizer)
+    tokenizer = tokenizer_for(command.tokenizer or saved.tokenizer, saved.config.vocab_size)
     model = load_model(saved, device)
     from tp_layers.recipes import corpus, engine
 
@@ -83,10 +85,10 @@ def _evaluate_on_rank(command: Eval, saved: SavedModel, device: torch.device) ->
                 corpus.prepare(command.data, prefix := f"{folder}/tokens", tokenizer, command.field)
             tokens = corpus.open_tokens(prefix, tokenizer)
         elif recipe and saved.run:
-            prefix = indexed_prefix(saved.run.tokens) or indexed_prefix(recipe.data)
-            tokens = split_corpus(corpus.open_tokens(prefix or recipe.data, tokenizer), recipe)[1]
+            whole = corpus.open_tokens(tokens_of_run(saved.run, recipe.data), tokenizer)
+            tokens = split_corpus(whole, recipe)[1]
         else:
-            raise UserError("a Hugging Face model has no held-out text: pass --data")
+            raise UserError("only a run has held-out text: pass --data")
         if len(tokens) < 2:
             raise UserError(f"{command.data} is too short: it takes two tokens to predict one")
         lanes = min(command.batch, math.ceil((len(tokens) - 1) / context))

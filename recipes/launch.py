@@ -24,6 +24,7 @@ from tqdm import tqdm
 from tp_layers.kernels import BackendUnavailableError, CommunicationError, settings
 from tp_layers.kernels.backends.registry import backend_named
 from tp_layers.models.device import DISTRIBUTED_BACKENDS, best_device_type, claim_device
+from tp_layers.models.weights import ShapeError
 from tp_layers.recipes.errors import UserError, print_error
 
 Job = Callable[[torch.device], int | None]  # returns the exit status
@@ -101,7 +102,7 @@ def _run_rank(job: Job, device_type: str, address: str, report: Callable[[str], 
         return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (UserError, BackendUnavailableError) as error:
+    except (UserError, ShapeError, BackendUnavailableError) as error:
         report(str(error))
     except (CommunicationError, OSError) as error:
         report(f"on rank {rank}: {error}")
@@ -154,17 +155,19 @@ def _exit_with_parent() -> None:
 
 
 def _supervise(job: Job, ranks: int, device_type: str, folder: Path) -> int:
-    """Passes a stop signal on, kills all ranks at a second or at a failure, and reports once."""
+    """Passes stop signals on, kills all at a second Ctrl-C or a failure, and reports once."""
     context: Any = torch.multiprocessing.start_processes(
         _local_rank, (job, ranks, device_type, folder), ranks, join=False
     )
-    processes, received = context.processes, []
+    processes, received = context.processes, list[tuple[int, float]]()
 
     def pass_on(number: int, frame: object) -> None:
-        received.append(number)
+        # One stop can arrive twice, as when `timeout` signals both this process and its group.
+        insists = number == signal.SIGINT and received and time.monotonic() > received[0][1] + 1
+        received.append((number, time.monotonic()))
         for process in processes:
             if process.is_alive():
-                os.kill(process.pid, number if len(received) == 1 else signal.SIGKILL)
+                os.kill(process.pid, signal.SIGKILL if insists else number)
 
     previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
     try:
@@ -185,4 +188,4 @@ def _supervise(job: Job, ranks: int, device_type: str, folder: Path) -> int:
         raise UserError(f"rank {statuses.index(min(statuses))} was killed by {name}")
     if (folder / "error").exists():
         raise UserError((folder / "error").read_text("utf-8"))
-    return 128 + received[0] if received and any(statuses) else max(statuses)
+    return 128 + received[0][0] if received and any(statuses) else max(statuses)

@@ -11,8 +11,9 @@ from tp_layers.recipes.tokenizer import load_tokenizer
 
 def prepare(command: Prepare) -> int:
     prefix = command.out.removesuffix(".bin").removesuffix(".idx")
-    if os.path.exists(f"{prefix}.idx"):
-        raise UserError(f"{prefix}.idx exists: remove it, or pass another --out")
+    for file in (f"{prefix}.bin", f"{prefix}.idx"):
+        if os.path.exists(file):
+            raise UserError(f"{file} exists: remove it, or pass another --out")
     if not command.data:
         raise UserError("name the file or folder to prepare")
     quiet_megatron()

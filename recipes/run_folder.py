@@ -33,7 +33,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:08d}"
 
     def checkpoints(self) -> list[Path]:
-        """The whole ones, oldest first. Others have a suffix."""
+        """The whole ones, oldest first."""
         found = self.path.joinpath("checkpoints").glob("step-*")
         return sorted(path for path in found if re.fullmatch(r"step-\d+", path.name))
 
@@ -42,9 +42,16 @@ class RunFolder:
 
     def holds_files_of_others(self) -> bool:
         """Whether a new run would overwrite something that no run has written."""
-        if self.recipe.exists():
-            return not self.recipe.read_bytes().startswith(_MARK.strip().encode())
-        return self.tokenizer.exists() or Path(f"{self.tokens}.bin").exists()
+        names = (self.recipe, self.metrics, self.tokenizer, Path(f"{self.tokens}.bin"))
+        return not self.is_run() and any(path.exists() for path in names)
+
+    def is_run(self) -> bool:
+        return self.recipe.is_file() and self.recipe.read_bytes().startswith(_MARK.strip().encode())
+
+    def leftovers(self) -> list[Path]:
+        """Checkpoints that a kill caught while they were being written or removed."""
+        found = self.path.joinpath("checkpoints").glob("step-*")
+        return [path for path in found if re.fullmatch(r"step-\d+\.(partial|removed)", path.name)]
 
     def has_begun(self) -> bool:
         return self.metrics.exists() or bool(self.checkpoints())

@@ -57,7 +57,7 @@ def read_whole(checkpoint: Checkpoint, config: ModelConfig, role: str, name: str
 def _from_checkpoint(name: str, folder: Path, run: RunFolder) -> SavedModel:
     checkpoint = Checkpoint(folder)
     config = from_table(ModelConfig, checkpoint.index["model"])
-    return SavedModel(name, config, str(run.tokenizer), run, checkpoint)
+    return SavedModel(name, config, str(folder), run if run.is_run() else None, checkpoint)
 
 
 def _their_tensors(model: str) -> Source:

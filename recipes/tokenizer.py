@@ -34,6 +34,8 @@ class Tokenizer:
         if self.end is not None:
             self._settings.setdefault("eos_token", inner.id_to_token(self.end))
         self._is_bytes = self.vocab_size == 256 and inner.get_vocab() == _byte_vocabulary()
+        whole, first, spaced, bare = (ids.tolist() for ids in self.encode(["a b", "a", " b", "b"]))
+        self._prepends_space = whole != first + spaced and whole == first + bare
 
     @property
     def fingerprint(self) -> str:
@@ -45,6 +47,10 @@ class Tokenizer:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def continuing(self, text: str) -> str:
+        """A later piece of a text, without the space that Llama 2's kind would prepend again."""
+        return text.removeprefix(" ") if self._prepends_space else text
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids))
@@ -59,6 +65,14 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(self._inner.to_str(), "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(self._settings, indent=2))
+
+
+def tokenizer_for(name: str, vocab_size: int) -> Tokenizer:
+    """One that a model with that many tokens can read. 0 stands for a model not yet sized."""
+    tokenizer = load_tokenizer(name)
+    if 0 < vocab_size < (needed := tokenizer.vocab_size):
+        raise UserError(f"the tokenizer has {needed} tokens, but the model only {vocab_size}")
+    return tokenizer
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import importlib.util
 import shutil
+from datetime import timedelta
 from pathlib import Path
 
 import filelock
 import torch
 import torch.distributed as dist
 
-from tp_layers.kernels.link import busiest_backend
+from tp_layers.kernels.counts import busiest_backend
 from tp_layers.recipes.checkpoint import Checkpoint
-from tp_layers.recipes.documents import indexed_prefix, list_files
+from tp_layers.recipes.documents import indexed_prefix, list_files, tokens_of_run
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import check_backend, launch, ranks_of_torchrun
 from tp_layers.recipes.parallel import start_megatron
@@ -26,7 +27,7 @@ from tp_layers.recipes.recipe import (
 )
 from tp_layers.recipes.run_folder import RunFolder
 from tp_layers.recipes.saved_model import open_model
-from tp_layers.recipes.tokenizer import load_tokenizer
+from tp_layers.recipes.tokenizer import load_tokenizer, tokenizer_for
 
 # These decide which tokens a step sees and what they mean.
 _FIXED_ON_RESUME = (
@@ -44,17 +45,21 @@ _FIXED_ON_RESUME = (
 def train(recipe: Recipe, run: RunFolder, resume: bool) -> int:
     check_values(recipe)
     recipe = with_absolute_paths(recipe, Path.cwd())
-    if run.has_begun() and not resume:
-        raise UserError(f"{run.path} already holds a run: pass --resume, or another --out")
-    if not run.checkpoints() and run.holds_files_of_others():
-        raise UserError(f"{run.path} holds files that a run would overwrite: pass another --out")
+    _check_folder(run, resume)
     recipe = _resumed(recipe, run) if run.checkpoints() else _resolved(recipe)
     dp = data_parallel_size(recipe, ranks_of_torchrun())
     check_backend(recipe.coc_backend)
     if recipe.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UserError("--tensorboard needs the package: pip install tensorboard")
-    job = functools.partial(_train_on_rank, recipe, run)
+    job = functools.partial(_train_on_rank, recipe, run, resume)
     return launch(job, recipe.tp * recipe.pp * dp, recipe.device)
+
+
+def _check_folder(run: RunFolder, resume: bool) -> None:
+    if run.holds_files_of_others():
+        raise UserError(f"{run.path} holds files that a run would overwrite: pass another --out")
+    if run.has_begun() and not resume:
+        raise UserError(f"{run.path} already holds a run: pass --resume, or another --out")
 
 
 def _resolved(recipe: Recipe) -> Recipe:
@@ -65,9 +70,7 @@ def _resolved(recipe: Recipe) -> Recipe:
         start = open_model(recipe.init_from)
         model = dataclasses.replace(start.config, dropout=model.dropout)
         tokenizer = recipe.tokenizer or start.tokenizer
-    needed = load_tokenizer(tokenizer).vocab_size
-    if 0 < model.vocab_size < needed:
-        raise UserError(f"the tokenizer has {needed} tokens, but the model only {model.vocab_size}")
+    needed = tokenizer_for(tokenizer, model.vocab_size).vocab_size
     model = dataclasses.replace(
         model, vocab_size=model.vocab_size or needed, positions=model.positions or recipe.context
     )
@@ -88,27 +91,28 @@ def _resumed(recipe: Recipe, run: RunFolder) -> Recipe:
     return recipe
 
 
-def _train_on_rank(recipe: Recipe, run: RunFolder, device: torch.device) -> int:
+def _train_on_rank(recipe: Recipe, run: RunFolder, resume: bool, device: torch.device) -> int:
     start_megatron(device, recipe.tp, recipe.pp, recipe.seed)
     from tp_layers.recipes import corpus
     from tp_layers.recipes.trainer import Trainer
 
-    prefix = indexed_prefix(recipe.data) if recipe.data else None
+    # Tokenizing can outlast the default group's timeout.
+    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     if dist.get_rank() == 0:
         lock = _claim(run)  # noqa: F841 (held until this function returns)
-        run.save_recipe(to_toml(recipe))
-        for leftover in run.path.glob("checkpoints/step-*.*"):
+        _check_folder(run, resume)  # another job may have finished here meanwhile
+        for leftover in run.leftovers():
             shutil.rmtree(leftover)
         if not run.checkpoints():
-            tokenizer = load_tokenizer(recipe.tokenizer)
-            tokenizer.save(run.tokenizer)
-            if prefix is None:
-                corpus.prepare(recipe.data, run.tokens, tokenizer, recipe.field)
-    dist.barrier()
+            _begin(recipe, run)
+    dist.barrier(patient)
     if not run.recipe.exists():
         raise UserError(f"rank {dist.get_rank()} cannot see {run.path}: the hosts must share it")
     tokenizer = load_tokenizer(str(run.tokenizer))
-    trainer = Trainer(recipe, run, corpus.open_tokens(prefix or run.tokens, tokenizer), device)
+    tokens = corpus.open_tokens(tokens_of_run(run, recipe.data), tokenizer)
+    trainer = Trainer(recipe, run, tokens, device)
+    if dist.get_rank() == 0:
+        run.save_recipe(to_toml(recipe))  # a resume's changes, now that they have proved good
     if stopped_by := trainer.train():
         return 128 + stopped_by
     if trainer.done == recipe.steps:
@@ -119,6 +123,19 @@ def _train_on_rank(recipe: Recipe, run: RunFolder, device: torch.device) -> int:
     if recipe.sample_tokens and recipe.pp == 1:
         trainer.say(f"sample:\n{trainer.sample(tokenizer)}")
     return 0
+
+
+def _begin(recipe: Recipe, run: RunFolder) -> None:
+    from tp_layers.recipes import corpus
+
+    run.save_recipe(to_toml(recipe))
+    tokenizer = load_tokenizer(recipe.tokenizer)
+    tokenizer.save(run.tokenizer)
+    if (prefix := indexed_prefix(recipe.data)) is None:
+        corpus.prepare(recipe.data, run.tokens, tokenizer, recipe.field)
+    elif Path(prefix) != Path(run.tokens).resolve():
+        for suffix in (".idx", ".bin"):  # those of an attempt that failed
+            Path(run.tokens + suffix).unlink(missing_ok=True)
 
 
 def _claim(run: RunFolder) -> filelock.BaseFileLock:

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tp_layers.kernels.link import busiest_backend
+from tp_layers.kernels.counts import busiest_backend
 from tp_layers.models.build import build_model
 from tp_layers.models.patch import patch_megatron
+from tp_layers.recipes import corpus
 from tp_layers.recipes.batches import TrainingBatches, evaluation_batches, split_corpus
 from tp_layers.recipes.checkpoint import Checkpoint, remove_checkpoint
 from tp_layers.recipes.engine import Engine, StepResult, evaluate, runtime_of
@@ -37,9 +38,14 @@ class Trainer:
         runtime = runtime_of(recipe)
         if recipe.use_coc:
             patch_megatron(backend=runtime.backend, chunks=runtime.chunks)
+        self._corpus = corpus.fingerprint(tokens)
         if saved := run.checkpoints():
+            if (checkpoint := Checkpoint(saved[-1])).index["corpus"] != self._corpus:
+                raise UserError(
+                    "data cannot change on --resume, and these tokens are not the run's"
+                )
             self.engine = Engine(build_model(recipe.model, runtime, device, None), recipe)
-            self.done = restore_state(self.engine, Checkpoint(saved[-1]))
+            self.done = restore_state(self.engine, checkpoint)
         else:
             weights = open_model(recipe.init_from).weights() if recipe.init_from else recipe.seed
             self.engine = Engine(build_model(recipe.model, runtime, device, weights), recipe)
@@ -65,6 +71,7 @@ class Trainer:
                     row["resumed_from"] = resumed_from
                 if self._is_due(step, recipe.eval_every):
                     row["val_loss"] = self._validate(final=step == recipe.steps)
+                _check_finite(row)
                 if self.watcher:
                     self.watcher.record(row)
                 if result.stop or self._is_due(step, recipe.save_every):
@@ -91,11 +98,6 @@ class Trainer:
         return step == self.recipe.steps or (every > 0 and step % every == 0)
 
     def _row(self, step: int, result: StepResult, seconds: float) -> dict[str, Any]:
-        for name, value in (("loss", result.loss), ("gradient norm", result.grad_norm)):
-            if value is not None and not math.isfinite(value):
-                raise UserError(
-                    f"the {name} is non-finite ({value}) at step {step}; try a lower --lr"
-                )
         return {
             "step": step,
             "loss": result.loss,
@@ -114,7 +116,13 @@ class Trainer:
     def _save(self, step: int) -> None:
         if self.watcher:
             self.watcher.sync()
-        save_state(self.engine, step, self.run.checkpoint(step))
+        save_state(self.engine, step, self._corpus, self.run)
         if dist.get_rank() == 0:
             for old in self.run.checkpoints()[: -self.recipe.keep]:
                 remove_checkpoint(old)
+
+
+def _check_finite(row: dict[str, Any]) -> None:
+    for key in ("loss", "grad_norm", "val_loss"):
+        if not math.isfinite(value := row.get(key) or 0):
+            raise UserError(f"{key} is non-finite ({value}) at step {row['step']}; lower --lr")

@@ -9,7 +9,6 @@ The learning rate and the position in the data follow from the step.
 """
 
 import dataclasses
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,12 +19,13 @@ from tp_layers.kernels.team import team_of
 from tp_layers.models.weights import shards_of
 from tp_layers.recipes.checkpoint import Checkpoint, Part, save_checkpoint
 from tp_layers.recipes.engine import Engine
+from tp_layers.recipes.run_folder import RunFolder
 from tp_layers.recipes.saved_model import read_whole
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def save_state(engine: Engine, step: int, folder: Path) -> None:
+def save_state(engine: Engine, step: int, corpus: list[int], run: RunFolder) -> None:
     team, parts = team_of(None), {}
     for name, parameter, sharding in shards_of(engine.model, team):
         # The last stage's copy of a tied embedding is the first stage's.
@@ -50,10 +50,11 @@ def save_state(engine: Engine, step: int, folder: Path) -> None:
         "step": step,
         "updates": engine.updates,
         "model": dataclasses.asdict(engine.model.shape),
+        "corpus": corpus,
         "layout": _layout(engine, device),
         "loss_scaler": scaler and {key: float(v) for key, v in scaler.state_dict().items()},
     }
-    save_checkpoint(folder, parts, description)
+    save_checkpoint(run.checkpoint(step), parts, description, run.tokenizer)
 
 
 @torch.no_grad()

@@ -47,8 +47,11 @@ class Watcher:
                 self._board.add_scalar(key, value, row["step"])
 
     def say(self, line: str) -> None:
-        self._bar.write(line)
-        sys.stdout.flush()
+        try:
+            self._bar.write(line)
+            sys.stdout.flush()
+        except BrokenPipeError:  # Ctrl-C ends a `tee` too, and the run has yet to save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def sync(self) -> None:
         """Before a checkpoint, so that no crash leaves it ahead of the metrics."""

@@ -13,11 +13,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import run_ranks
 from tp_layers import ColumnParallelLinear
 
+from ranks import run_ranks
+
 ROOT = Path(__file__).parent.parent
-PUBLIC = ("tp_layers", "tp_layers.kernels", "tp_layers.kernels.coc_ops", "tp_layers.kernels.backends", "tp_layers.models")
+PUBLIC = (
+    "tp_layers",
+    "tp_layers.kernels",
+    "tp_layers.kernels.coc_ops",
+    "tp_layers.kernels.backends",
+    "tp_layers.models",
+)
 
 
 def describe(value):
@@ -34,7 +41,8 @@ def public_surface():
     for module in map(importlib.import_module, PUBLIC):
         for name in module.__all__:
             value = getattr(module, name)
-            yield f"{module.__name__}.{name}{describe(value) if getattr(value, '__module__', '').startswith('tp_') else ''}"
+            is_ours = getattr(value, "__module__", "").startswith("tp_layers")
+            yield f"{module.__name__}.{name}{describe(value) if is_ours else ''}"
 
 
 def test_the_public_surface_is_as_promised():
@@ -44,7 +52,9 @@ def test_the_public_surface_is_as_promised():
 
 def test_a_state_dict_of_format_1_loads():
     layer = ColumnParallelLinear(2, 1, bias=False)
-    layer.load_state_dict({"weight": torch.tensor([[3.0, 4.0]]), "_extra_state": torch.tensor([1, 0, 1])})
+    layer.load_state_dict(
+        {"weight": torch.tensor([[3.0, 4.0]]), "_extra_state": torch.tensor([1, 0, 1])}
+    )
     assert layer(torch.ones(1, 2)).item() == 7
 
 
@@ -70,7 +80,10 @@ def test_help_does_not_import_torch():
 
 def run_example(source):
     # The pool has set the group up, and goes on using it.
-    with mock.patch.object(dist, "init_process_group"), mock.patch.object(dist, "destroy_process_group"):
+    with (
+        mock.patch.object(dist, "init_process_group"),
+        mock.patch.object(dist, "destroy_process_group"),
+    ):
         exec(compile(source, "example", "exec"), {"__name__": "__main__"})
 
 

@@ -50,6 +50,8 @@ def first_order_only() -> None:
 
 def autocast(tensor: Tensor) -> Tensor:
     """As autocast casts the arguments of a matmul."""
+    if not isinstance(tensor, Tensor):  # left for the caller's checks to name
+        return tensor
     device = tensor.device.type
     if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
         return tensor

@@ -56,11 +56,16 @@ def replicated(parameter: Tensor, team: Team) -> Tensor:
 def whole_length(shard: Tensor, team: Team, seq_len: int | None, uneven: bool = False) -> int:
     """The length of the sequence whose share is `shard`. With `uneven`, the ranks find it out."""
     if seq_len is None and uneven and team.size > 1:
-        own = torch.full((1,), shard.shape[0], dtype=torch.float32, device=shard.device)
-        lengths = [int(length) for length in gather_rows(own, team, team.size).tolist()]
-        if lengths != team.shares(sum(lengths)):
-            raise ValueError(f"sequence shards of lengths {lengths} are not a torch.tensor_split")
-        return sum(lengths)
+        lengths = gather_rows(
+            torch.full((1,), shard.shape[0], device=shard.device), team, team.size
+        )
+        total: Any = lengths.sum().item()
+        if torch.compiler.is_compiling():
+            torch._check(total >= 0)
+            torch._check(team.shares(total)[team.rank] == shard.shape[0])
+        elif (found := lengths.tolist()) != team.shares(total):
+            raise ValueError(f"sequence shards of lengths {found} are not a torch.tensor_split")
+        return total
     if seq_len is None:
         return shard.shape[0] * team.size
     if shard.shape[0] != (share := team.shares(seq_len)[team.rank]):

@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 from tp_layers.autograd import ColumnLinear, Plan, RowLinear, autocast
 from tp_layers.collectives import replicated, whole_length
 from tp_layers.kernels.arguments import check_first, check_like
-from tp_layers.kernels.team import team_of
+from tp_layers.kernels.team import team_for_call
 
 
 def column_parallel_linear(
@@ -27,7 +27,7 @@ def column_parallel_linear(
     `seq_len` is the whole length, needed when shards are unequal. `keep_gathered` saves the
     gathered input for backward: W times the memory, and one gather fewer.
     """
-    plan = Plan(team_of(group, backend, chunks), sequence_parallel, keep_gathered)
+    plan = Plan(team_for_call(group, backend, chunks), sequence_parallel, keep_gathered)
     return column(input, weight, bias, plan, seq_len)
 
 
@@ -47,7 +47,7 @@ def row_parallel_linear(
     The bias is whole on every rank, and so is its gradient. `uneven` accepts a length that does
     not divide by the rank count.
     """
-    team = team_of(group, backend, chunks)
+    team = team_for_call(group, backend, chunks)
     if bias is not None and sequence_parallel:
         bias = replicated(bias, team)
     return row(input, weight, bias, Plan(team, sequence_parallel), uneven)
@@ -93,15 +93,15 @@ def _operands(
     try:
         check_first("weight", weight, 2)
         weight = autocast(weight)
-        input = autocast(input) if isinstance(input, Tensor) else input
+        input = autocast(input)
         check_like("input", input, weight)
         if input.dim() < 1 + plan.sequence_parallel or input.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"input must have shape [sequence, ..., {weight.shape[1]}], got {list(input.shape)}"
             )
         if bias is not None:
-            bias = autocast(bias).contiguous()
-            check_like("bias", bias, weight, (weight.shape[0],))
+            check_like("bias", bias := autocast(bias), weight, (weight.shape[0],))
+            bias = bias.contiguous()
     except (TypeError, ValueError) as error:
         raise error if plan.team is None else plan.team.refuse(error) from None
     return input, weight, bias

@@ -161,7 +161,7 @@ class RowParallelLinear(_ParallelLinear):
         self.uneven = uneven
 
     def forward(self, input: Tensor) -> Any:
-        if not self.input_is_parallel:
+        if not self.input_is_parallel and isinstance(input, Tensor):
             if input.shape[-1] != self.in_features:
                 problem = f"input must have {self.in_features} features, got {list(input.shape)}"
                 raise self.team.refuse(ValueError(problem))

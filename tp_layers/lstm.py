@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from tp_layers import functional
 from tp_layers.autograd import Plan, autocast
-from tp_layers.collectives import whole_length
+from tp_layers.collectives import gather_rows, whole_length
 from tp_layers.kernels.arguments import check_like
 from tp_layers.kernels.lstm.recurrence import padding_of
 from tp_layers.kernels.team import team_of
@@ -114,6 +114,8 @@ class SequenceParallelLSTM(ShardedModule):
         """
         if isinstance(input, PackedSequence):
             return self._forward_packed(input, hx)
+        if not isinstance(input, Tensor):
+            raise self.team.refuse(TypeError(f"input must be a tensor, got {type(input).__name__}"))
         if input.dim() not in (2, 3) or input.shape[-1] != self.input_size:
             problem = f"input must be 2-D or 3-D with {self.input_size} features"
             raise self.team.refuse(ValueError(f"{problem}, got shape {list(input.shape)}"))
@@ -154,16 +156,11 @@ class SequenceParallelLSTM(ShardedModule):
         if padded is not None:
             x = x.masked_fill(padded[own_steps], 0)  # even 0 × NaN would reach the gradients
 
-        h_n, c_n = list[Tensor](), list[Tensor]()
+        h_n: list[Tensor] = []
+        c_n: list[Tensor] = []
         for layer in range(self.num_layers):
             if layer and self.training and self.dropout:
-                # Drawn for the whole sequence, so that one seed gives one mask at any TP size.
-                x = (
-                    x
-                    * nn.functional.dropout(x.new_ones(steps, *x.shape[1:]), self.dropout)[
-                        own_steps
-                    ]
-                )
+                x = x * self._dropout_mask(x, steps)
             rows = slice(layer * (1 + self.bidirectional), (layer + 1) * (1 + self.bidirectional))
             y, h, c = zip(*self._layer(layer, x, h0[rows], c0[rows], padded, steps), strict=True)
             x = _joined(y, dim=2)
@@ -205,6 +202,13 @@ class SequenceParallelLSTM(ShardedModule):
             )
             for direction, part in enumerate(parts)
         ]
+
+    def _dropout_mask(self, x: Tensor, steps: int) -> Tensor:
+        """Drawn for the whole sequence, so that one seed gives one mask at any TP size."""
+        mask = nn.functional.dropout(x.new_ones(steps, *x.shape[1:]), self.dropout)
+        own = mask[self.team.own(steps)]
+        # Copies of one sequence need one mask, even if the ranks' seeds differ.
+        return own if self.sequence_parallel else gather_rows(own, self.team, steps)
 
     def _has_whole_layer_op(self, x: Tensor) -> bool:
         plain = self.bias and not self.bidirectional and not self.proj_size

@@ -66,12 +66,6 @@ class Backend(ABC):
         """Why the next backend has to take this call."""
         return None
 
-    def refuse(self, reason: str) -> None:  # noqa: B027
-        """This rank skips the call that its peers are about to make. Tell them if possible."""
-
-    def abandon(self, reason: str) -> None:  # noqa: B027
-        """This rank failed in the middle of a call. Tell the peers if possible."""
-
     @abstractmethod
     def all_gather_matmul(
         self,

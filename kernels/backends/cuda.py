@@ -81,6 +81,8 @@ class CudaBackend(Backend):
         count, own = torch.cuda.device_count(), torch.cuda.current_device()
         visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
         places = self.wire.exchange("checking peer access", [socket.gethostname(), visible[own]])
+        if self.device.index not in (None, own):
+            return f"{self.device} is not the current device; call torch.cuda.set_device"
         for peer in self.wire.peers:
             host, gpu = places[peer]
             if host != socket.gethostname() or gpu not in visible:

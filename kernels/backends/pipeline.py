@@ -9,6 +9,7 @@ stream after the transfer; a buffer is reused only after that wait.
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from tp_layers.kernels import settings
@@ -39,8 +40,10 @@ class PipelineBackend(Transport):
         self._workspace_bytes = settings.workspace_bytes(device.type)
         self._workspace = Scratch()
 
-    def refuse(self, reason: str) -> None:
-        self.wire.next_call()
+    def why_declined(self, call: Call) -> str | None:
+        if self.device.type != "cpu" and dist.get_backend(self.wire.group) == "gloo":
+            return "gloo sends point to point from the CPU's memory only"
+        return None
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:
         rank, peers = self.wire.rank, self.wire.peers
@@ -134,7 +137,6 @@ class PipelineBackend(Transport):
 
     def _begin(self, call: Call, copies: int) -> tuple[tuple[Round, ...], Tensor]:
         """The rounds, and [rounds in flight, copies, rows, width] to hold them."""
-        self.wire.next_call()
         tuning, size, longest = self._tuning, self.wire.size, max(call.splits)
         wanted = call.chunks or min(
             tuning.most_chunks,

@@ -95,7 +95,8 @@ class Segment:
     def _reserve(self, header: int, wanted: int) -> int:
         # Half of what is free stays for other groups and for data loaders.
         fair = shutil.disk_usage(self._directory).free // (2 * self._wire.size)
-        share = max(_SMALLEST_SHARE, min(wanted, fair))
+        # A power of two, because the size decides the rounds, and so the last bits of a sum.
+        share = max(_SMALLEST_SHARE, min(wanted, 1 << fair.bit_length() >> 1))
         while True:
             share -= share % 8192
             try:

@@ -76,11 +76,19 @@ class SharedMemoryBackend(Transport):
             return "a row is too wide for the workspace (TP_LAYERS_WORKSPACE_MB sets its size)"
         return None
 
+    def compare(self, op: str, description: str) -> None:
+        """A round with no data, for a call that another backend takes."""
+        self._step.begin(op, encode(description))
+        self._step.publish()
+        self._step.wait_for_all()
+
     def refuse(self, reason: str) -> None:
+        """This rank skips the call that its peers are about to make."""
         self._step.begin("a refused call", encode(reason))
         self._step.publish()
 
     def abandon(self, reason: str) -> None:
+        """This rank failed in the middle of a call."""
         self._step.announce_failure(reason)
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:

@@ -1,12 +1,14 @@
 """Trust on first use: a vendor's fused ops must reproduce the reference before they serve."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from tp_layers.kernels.backends.base import Backend, Call, copying_into
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.errors import FailedTrialError
-from tp_layers.kernels.gemm import Weight
+from tp_layers.kernels.gemm import LOW_PRECISION, Weight
 from tp_layers.kernels.quantized import QuantizedWeight
 
 FUSED_OPS = (
@@ -23,10 +25,10 @@ def put_on_trial(backend: Backend) -> None:
     """Raises FailedTrialError on all ranks if any of them sees a failure."""
     wire = backend.wire
     reference = ReferenceBackend(wire, backend.device)
-    for op in FUSED_OPS:
+    for op, dtype in itertools.product(FUSED_OPS, (*LOW_PRECISION, torch.float32)):
         width = _K if op.startswith("all_gather") else _N
-        call = Call(op, torch.float16, (_ROWS,) * wire.size, width)
-        if backend.why_declined(call):
+        call = Call(op, dtype, (_ROWS,) * wire.size, width)
+        if backend.why_declined(call) or (op.endswith("w8a16") and dtype not in LOW_PRECISION):
             continue
         expected = _run(reference, call)
         try:
@@ -43,8 +45,8 @@ def _run(backend: Backend, call: Call) -> list[Tensor]:
     generator = torch.Generator().manual_seed(rank)
 
     def draw(*shape: int) -> Tensor:
-        """−1, 0 or 1, so that sums are exact in fp16 in any order."""
-        values = torch.randint(-1, 2, shape, generator=generator, device="cpu")
+        """−1, 1 and mostly 0, so that sums are exact even in bf16, in any order."""
+        values = torch.randint(-8, 9, shape, generator=generator, device="cpu").div(8).trunc()
         return values.to(backend.device, call.dtype)
 
     input, matrix = draw(rows, _K), draw(_N, _K).T
@@ -59,6 +61,6 @@ def _run(backend: Backend, call: Call) -> list[Tensor]:
         backend.matmul_reduce_scatter(call, input, weight, out, bias)
     else:
         if call.op.endswith("w8a16"):
-            weight = QuantizedWeight(matrix.to(torch.int8), draw(_N), draw(_N), 0)
+            weight = QuantizedWeight(matrix.to(torch.int8), 1 + draw(_N), draw(_N), 0)
         backend.matmul_all_reduce(call, input, weight, out, bias)
     return [out, gathered]

@@ -40,7 +40,10 @@ def step(
         threads = torch.get_num_threads()
         native.lib.cell(projected, recurrent, state, gates, c, tanh_c, h, forget, threads)
     elif _has_fused_cell(state, forget):
-        fused = torch.ops.aten._thnn_fused_lstm_cell(projected.to(state.dtype), recurrent, state)
+        with torch.autocast(state.device.type, enabled=False):  # it would round the state
+            fused = torch.ops.aten._thnn_fused_lstm_cell(
+                projected.to(state.dtype), recurrent, state
+            )
         for destination, result in zip((h, state, gates), fused, strict=True):
             destination.copy_(result)
         c.copy_(state)

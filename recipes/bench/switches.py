@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tp_layers.kernels.backends import Call, Consumer, Producer, Transport
 from tp_layers.kernels.backends.registry import backends
+from tp_layers.kernels.team import team_of
 from tp_layers.recipes.bench.timing import Variant
 
 
@@ -41,14 +42,16 @@ class _Silent(Transport):
 
 def on_backend(name: str, variant: Variant) -> Variant:
     backends().setdefault(_Silent.name, _Silent)  # last in the order, so only ever forced
+    selection = team_of(None).link.selection
 
     def run() -> None:
-        chosen = os.environ.get("TP_LAYERS_BACKEND", "")
-        os.environ["TP_LAYERS_BACKEND"] = name
+        # Nor does `shm` compare these calls, which would make the ranks wait for each other.
+        before = os.environ.get("TP_LAYERS_BACKEND", ""), selection.shm
+        os.environ["TP_LAYERS_BACKEND"], selection.shm = name, None
         try:
             variant()
         finally:
-            os.environ["TP_LAYERS_BACKEND"] = chosen
+            os.environ["TP_LAYERS_BACKEND"], selection.shm = before
 
     return run
 

@@ -65,7 +65,7 @@ def _open(kind: type[Backend], device: torch.device) -> Backend | BackendUnavail
     if dist.get_world_size() == 1:
         alone = BackendUnavailableError("one rank has nobody to talk to")
         return kind(team_of(None).link.wire, device) if kind.name == "reference" else alone
-    return team_of(None).link.open(kind, device)
+    return team_of(None).link.selection.open(kind, device)
 
 
 def _from_all(value: str) -> list[str]:
@@ -105,6 +105,8 @@ def _cases(backend: str, device: torch.device) -> Iterator[Case]:
             yield f"{op} {dtype}", partial(check_op, at, op, [256] * size, 256, [264] * size)
             uneven = [(37, 0, 300)[rank % 3] for rank in range(size)], 45, [*range(7, 7 + size)]
             yield f"{op} {dtype} uneven", partial(check_op, at, op, *uneven, transposed=False)
+            unequal = at, op, [256] * size, 256, [256 + 8 * rank for rank in range(size)]
+            yield f"{op} {dtype} unequal local sizes", partial(check_op, *unequal)
             chunked = at._replace(chunks=3), op, [50] * size, 24, [40] * size
             yield f"{op} {dtype} in chunks", partial(check_op, *chunked, bias=False)
         if dtype.itemsize == 2:

@@ -234,3 +234,10 @@ def test_overwriting_a_saved_tensor_is_seen_by_autograd():
     coc_ops.pure_matmul(torch.ones(16, 3), torch.ones(3, 4), out)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
+
+
+def test_the_results_of_functional_collectives_are_operands_like_any_other():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    a, b, bias = map(AsyncCollectiveTensor, (torch.ones(16, 3), torch.ones(3, 4), torch.ones(4)))
+    assert (coc_ops.matmul_all_reduce(a, b, torch.empty(16, 4), bias) == 4).all()

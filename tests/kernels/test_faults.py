@@ -154,6 +154,7 @@ def bad_arguments():
         ({"output": memory[8:18].view(2, 5)}, "output overlaps input1"),
         ({"output": torch.ones(1, 5).expand(2, 5)}, "output must not be an expanded tensor"),
         ({"bias": torch.ones(4)}, r"bias must have shape \[5\] or \[1, 5\]"),
+        ({"chunks": 0}, "chunks must be a positive integer"),
         ({"splits": [1, 2]}, "splits must be 2 row counts"),
     ]:
         yield good, good | change, message
@@ -162,6 +163,7 @@ def bad_arguments():
 @pytest.mark.parametrize("backend, check", [("shm", "0"), ("pipeline", "1")])
 @on_ranks(2)
 def test_one_ranks_bad_argument_reaches_the_others(backend, check):
+    call(backend)
     os.environ["TP_LAYERS_CHECK"] = check
     for good, bad, message in bad_arguments():
         own_fault = dist.get_rank() == 1
@@ -175,22 +177,42 @@ def test_one_ranks_bad_argument_reaches_the_others(backend, check):
 @transports
 @on_ranks(2)
 def test_the_group_survives_bad_arguments_on_all_ranks(backend):
+    os.environ["TP_LAYERS_BACKEND"] = backend
     for _, bad, message in bad_arguments():
         with pytest.raises((TypeError, ValueError), match=message):
             coc_ops.matmul_reduce_scatter(**bad, backend=backend)
     call(backend)
 
 
+@pytest.mark.parametrize("backend", ["pipeline", "reference"])
 @on_ranks(2, fresh=True)
-def test_on_pipeline_a_later_call_never_pairs_with_a_refused_one():
-    call("pipeline")
-    os.environ["TP_LAYERS_TIMEOUT"] = "1"
+def test_without_shm_a_later_call_never_pairs_with_a_refused_one(backend):
+    call(backend)
     good, bad, _ = next(bad_arguments())
     if dist.get_rank() == 1:
         with pytest.raises(ValueError):
-            coc_ops.matmul_reduce_scatter(**bad, backend="pipeline")
-    with pytest.raises(CommunicationError, match=f"rank {1 - dist.get_rank()}"):
-        coc_ops.matmul_reduce_scatter(**good, backend="pipeline")
+            coc_ops.matmul_reduce_scatter(**bad, backend=backend)
+    message = ["lost the connection to rank 1", "failed earlier: this rank refused"][
+        dist.get_rank()
+    ]
+    with pytest.raises(CommunicationError, match=message):  # long before the group's timeout
+        coc_ops.matmul_reduce_scatter(**good, backend=backend)
+
+
+@on_ranks(2)
+def test_a_peer_that_goes_to_another_backend_is_a_mismatch_on_shm():
+    os.environ["TP_LAYERS_WORKSPACE_MB"] = "0.07"
+    call(None)
+    for odd in ({"backend": "pipeline"}, {"backend": None, "rows": 1, "width": 8192}):
+        with pytest.raises(RankMismatchError, match="on backend pipeline"):
+            call(**odd if dist.get_rank() else {"backend": None})
+        call(None)
+
+
+def test_the_two_outputs_may_not_overlap():
+    square, out = torch.ones(3, 3), torch.ones(3, 3)
+    with pytest.raises(ValueError, match="overlaps comm_output"):
+        coc_ops.all_gather_matmul_v2(square, square, out, out.T)
 
 
 @on_ranks(3)

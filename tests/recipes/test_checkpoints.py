@@ -99,18 +99,21 @@ def test_random_kills(tmp_path, stress):
 @pytest.mark.parametrize("fault", ["ctrl-c", "sigterm", "kill a rank", "kill the launcher"])
 def test_the_launcher_leaves_no_process(tmp_path, fault):
     line = words(COMMAND, "train gpt-tiny", SMALL, "--tp 2 --steps 100000 --out", tmp_path)
-    launcher = psutil.Popen(line, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    launcher = psutil.Popen(line, **pipes, text=True, start_new_session=True)
     try:
         wait_for_step(tmp_path, 3, lambda: launcher.poll() is None)
         children = launcher.children(recursive=True)
         ranks = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+        launcher.stdout.close()  # as when Ctrl-C has ended a `tee`
         {
             "ctrl-c": lambda: os.killpg(launcher.pid, signal.SIGINT),
-            "sigterm": launcher.terminate,
+            "sigterm": lambda: (launcher.terminate(), os.killpg(launcher.pid, signal.SIGTERM)),
             "kill a rank": ranks[1].kill,
             "kill the launcher": launcher.kill,
         }[fault]()
-        errors = launcher.communicate(timeout=60)[1]
+        launcher.wait(60)
+        errors = launcher.stderr.read()
     finally:
         if launcher.poll() is None:
             os.killpg(launcher.pid, signal.SIGKILL)
@@ -169,6 +172,24 @@ def test_a_run_is_never_overwritten_and_holds_no_pickle(stored):
     assert metrics(stored) == before
     no_pickles = "import pickle, torch; pickle.load = torch.load = None"
     run("generate", stored, "--tokens 2", prepare=no_pickles).ok()
+
+
+def test_a_copy_of_a_checkpoint_survives_and_works_anywhere(stored, tmp_path):
+    best = shutil.copytree(
+        RunFolder(stored).checkpoint(2), stored / "checkpoints/step-00000002.best"
+    )
+    wanted = run("generate", stored, "--tokens 9").ok()
+    run("train llama-tiny --tp 1 --resume --keep 1 --out", stored).ok()
+    moved = best.rename(tmp_path / "best")
+    assert run("generate", moved, "--tokens 9").ok() == wanted
+    run("export", moved).ok()
+
+
+def test_other_tokens_are_refused_on_resume(stored):
+    before = (stored / "recipe.toml").read_text()
+    (stored / "tokens.bin").write_bytes((stored / "tokens.bin").read_bytes().replace(b"r", b"s"))
+    assert "data cannot change" in run("train llama-tiny --tp 1 --resume --out", stored).error()
+    assert (stored / "recipe.toml").read_text() == before
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmpfs):

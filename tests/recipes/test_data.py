@@ -102,6 +102,16 @@ def test_streaming_gives_the_tokens_of_the_whole_text(tmp_path, bpe):
         corpus.open_tokens(str(tmp_path / "prepared"), BYTES)
 
 
+def test_streaming_adds_no_spaces_for_a_tokenizer_that_prepends_one(tmp_path):
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({"▁": 0, "a": 1, "b": 2}, []))
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    inner.normalizer = tokenizers.normalizers.Sequence(steps)
+    inner.save(str(tmp_path / "llama2.json"))
+    (tmp_path / "a.txt").write_text(text := "ab ba " * 40_000)
+    tokens = tokens_of(tmp_path / "a.txt", load_tokenizer(str(tmp_path / "llama2.json")))
+    assert tokens.tolist() == inner.encode(text).ids
+
+
 def test_training_on_prepared_data_equals_training_on_the_text(tmp_path, bpe):
     (text := tmp_path / "a.txt").write_text(TEXT, "utf-8")
     run("prepare", text, "--tokenizer", bpe[1], "--out", tmp_path / "ready").ok()

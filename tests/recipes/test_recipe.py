@@ -61,6 +61,7 @@ def test_paths_in_a_recipe_start_at_its_folder(tmp_path):
         ("gpt-tiny --lr nan", "lr must be at least 0"),
         ("gpt-tiny --coc-backend smh", "unknown backend 'smh'"),
         ("gpt-tiny --data nowhere.txt", "nowhere.txt: no such file"),
+        ("gpt-tiny --init-from x --model.width 8", "only --model.dropout may be set"),
         ("gpt-tny", "did you mean 'gpt-tiny'"),
     ],
 )
@@ -74,10 +75,11 @@ def test_the_impossible_is_refused_before_any_rank_starts(
     assert message in capsys.readouterr().err and not launch.called and not list(tmp_path.iterdir())
 
 
-def test_a_run_does_not_overwrite_the_users_own_recipe(tmp_path):
-    (tmp_path / "recipe.toml").write_text("steps = 1")
+@pytest.mark.parametrize("name", ["recipe.toml", "metrics.jsonl", "tokens.bin"])
+def test_a_run_does_not_overwrite_the_users_own_files(tmp_path, name):
+    (tmp_path / name).write_text("steps = 1")
     with pytest.raises(UserError, match="would overwrite"):
-        train.train(recipe.Recipe(), RunFolder(tmp_path), resume=False)
+        train.train(recipe.Recipe(), RunFolder(tmp_path), resume=True)
 
 
 def test_torchruns_ranks_must_fit_the_layout():

@@ -81,6 +81,7 @@ def test_inductor():
         return torch.compile(model, fullgraph=True)(*arguments)
 
     check_mlp(EXACT, (6, 2, 4), 5, call=compiled, keep_gathered=True)
+    check_mlp(EXACT, (7, 2, 4), 5, call=compiled)  # the ranks exchange their lengths
     check_lstm(EXACT, 5, 2, 3, 4, [5, 2], call=compiled)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tp_layers
 from tp_layers import ColumnParallelLinear, RowParallelLinear, stats
@@ -61,8 +61,14 @@ def test_checkpointing_autocast_and_strided_inputs():
         assert y.dtype == torch.bfloat16
         return y
 
+    def saving_matmuls():
+        ours = torch.ops.tp_layers
+        saved = [ours.all_gather_matmul.default, ours.pure_matmul.default]
+        return create_selective_checkpoint_contexts(saved)
+
     for sharded in (True, False):
         for call in (
+            lambda model, x: checkpoint(model, x, use_reentrant=False, context_fn=saving_matmuls),
             lambda model, x: checkpoint(model, x, use_reentrant=True),
             lambda model, x: checkpoint(model, x, use_reentrant=False),
             lambda model, x: model(x.transpose(0, 2).contiguous().transpose(0, 2)).mul_(1),

@@ -81,6 +81,20 @@ def test_one_seed_gives_nn_lstms_weights_and_dropout():
     assert not torch.allclose(*results[0])
 
 
+@on_ranks(2)
+def test_copies_of_a_sequence_share_one_dropout_mask_whatever_the_seeds():
+    torch.manual_seed(0)
+    lstm = SequenceParallelLSTM(2, 4, 2, dropout=0.5, sequence_parallel=False, dtype=torch.float64)
+
+    def seeded_by_rank(x):
+        torch.manual_seed(dist.get_rank())
+        return lstm(x)[0]
+
+    torch.autograd.gradcheck(
+        seeded_by_rank, torch.randn(2, 1, 2, dtype=torch.float64, requires_grad=True)
+    )
+
+
 @on_ranks(4)
 def test_conversions_and_memory():
     torch.manual_seed(0)
