@@ -163,8 +163,8 @@ def _supervise(job: Job, ranks: int, device_type: str, folder: Path) -> int:
 
     def pass_on(number: int, frame: object) -> None:
         # One stop can arrive twice, as when `timeout` signals both this process and its group.
-        insists = number == signal.SIGINT and received and time.monotonic() > received[0][1] + 1
         received.append((number, time.monotonic()))
+        insists = number == signal.SIGINT and received[-1][1] > received[0][1] + 1
         for process in processes:
             if process.is_alive():
                 os.kill(process.pid, signal.SIGKILL if insists else number)
