@@ -116,10 +116,12 @@ class Wire:
     ) -> Transfer:
         """Starts one send to and one receive from every peer. Empty tensors do not travel."""
         group = self.group
+        # The send goes first. A receive makes the peer's data arrive, and gloo's I/O thread spins
+        # on that for as long as this thread holds the connection to send.
         batches = {
             self.name(peer): [
                 dist.P2POp(operation, tensor, group=group, tag=tag, group_peer=peer)
-                for operation, tensor in ((dist.irecv, receives[peer]), (dist.isend, sends[peer]))
+                for operation, tensor in ((dist.isend, sends[peer]), (dist.irecv, receives[peer]))
                 if tensor.numel()
             ]
             for peer in self.peers
