@@ -20,3 +20,8 @@ __all__ = [
     "single_layer_lstm_grad",
     "stats",
 ]
+
+if __name__ == "kernels":
+    from tp_layers.kernels.stand_aside import stand_aside
+
+    stand_aside()

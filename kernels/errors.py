@@ -7,6 +7,10 @@ class CommunicationError(RuntimeError):
     """A peer died, failed or never arrived. The group refuses every later call."""
 
 
+class ConnectionLostError(CommunicationError):
+    """The group's own transport has lost a peer."""
+
+
 class RankMismatchError(CommunicationError):
     """The ranks did not make the same call. All of them drop it, and the group goes on working."""
 

@@ -16,7 +16,12 @@ from tp_layers.kernels import counts, settings
 from tp_layers.kernels.backends.base import Backend, Call
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.backends.shm import SharedMemoryBackend
-from tp_layers.kernels.errors import BackendUnavailableError, CommunicationError, RankMismatchError
+from tp_layers.kernels.errors import (
+    BackendUnavailableError,
+    CommunicationError,
+    ConnectionLostError,
+    RankMismatchError,
+)
 from tp_layers.kernels.selection import Selection
 from tp_layers.kernels.wire import Transfer, Wire, shorten
 
@@ -55,6 +60,8 @@ class Link:
                     raise
                 except BaseException as failure:
                     self._fail(f"{type(failure).__name__}: {failure}")
+                    if isinstance(failure, ConnectionLostError) and device.type == "cpu":
+                        self.wire.roll_call(seconds=0.5)  # wakes peers that wait for this rank
                     raise
         counts.count(call.op, backend.name)
 
@@ -101,7 +108,7 @@ class Link:
         if self.selection.shm is not None and device.type == "cpu":
             self.selection.shm.refuse(reason)
         elif self.wire.control_device.type == "cpu":
-            self._refusal = self.wire.roll_call(), reason
+            self._refusal = self.wire.roll_call(seconds=5), reason
         else:  # on NCCL and HCCL, any message would be taken for the peers' data
             self._fail(reason)
 

@@ -14,10 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tp_layers.kernels import settings
-from tp_layers.kernels.errors import CommunicationError, mismatch, timed_out
+from tp_layers.kernels.errors import CommunicationError, ConnectionLostError, mismatch, timed_out
 
 _DATA_TAG, _CONTROL_TAG, _ROLL_CALL_TAG = range(0x7470_0000, 0x7470_0003)  # far from users' tags
-_ROLL_CALL_SECONDS = 5.0
 _MESSAGE_BYTES = 2048
 
 
@@ -35,28 +34,26 @@ class Transfer:
         if self.done is None:
             for _, work in self.works:
                 work.wait()
-        else:
+        elif self._error is None:
             self.done.wait()
         if self._error is not None:
             raise self._error
 
     def block(self) -> None:
+        """Reports the first failure at once, but sees the rest through: peers wait for them."""
+        assert self.done is not None
         for who, work in self.works:
             start = time.monotonic()
             try:
                 work.wait(timedelta(seconds=self._timeout))
             except RuntimeError as error:
-                late = time.monotonic() - start > 0.95 * self._timeout
-                self._error = (
-                    timed_out(self._op, who, self._timeout) if late else _lost(self._op, who, error)
-                )
-                break
-        assert self.done is not None
+                self.fail(who, error, late=time.monotonic() - start > 0.95 * self._timeout)
+                self.done.set()
         self.done.set()
 
-
-def _lost(op: str, who: str, error: Exception) -> CommunicationError:
-    return CommunicationError(f"{op}: lost the connection to {who} ({error})")
+    def fail(self, who: str, cause: Exception, late: bool = False) -> None:
+        lost = ConnectionLostError(f"{self._op}: lost the connection to {who} ({cause})")
+        self._error = self._error or (timed_out(self._op, who, self._timeout) if late else lost)
 
 
 def _block_on_each(transfers: "queue.SimpleQueue[Transfer | None]") -> None:
@@ -133,9 +130,9 @@ class Wire:
         for who, batch in batches.items():
             try:
                 works = dist.batch_isend_irecv(batch) if batch else []
+                transfer.works += [(who, work) for work in works]
             except RuntimeError as error:
-                raise _lost(op, who, error) from None
-            transfer.works += [(who, work) for work in works]
+                transfer.fail(who, error)  # the other peers still get theirs
         return self._watch(transfer) if on_cpu else transfer
 
     def finish(self, op: str, work: dist.Work, device: torch.device) -> None:
@@ -161,16 +158,16 @@ class Wire:
             if other != own:
                 raise mismatch({self.rank: own, rank: str(other)})
 
-    def roll_call(self) -> Transfer:
-        """Completes if every peer soon calls this too.
+    def roll_call(self, seconds: float) -> Transfer:
+        """Completes if every peer calls this too in time.
 
         Otherwise it times out in the background. gloo then closes its connections, which ends
         whatever the peers are waiting in.
         """
         answers = dict(enumerate(torch.zeros(self.size, 1, device="cpu")))
         sends = dict.fromkeys(self.peers, answers[self.rank])
-        seconds = min(_ROLL_CALL_SECONDS, self.timeout())
-        return self.post("a refused call", sends, answers, _ROLL_CALL_TAG, seconds)
+        seconds = min(seconds, self.timeout())
+        return self.post("a roll call", sends, answers, _ROLL_CALL_TAG, seconds)
 
     def first_objection(self, op: str, objection: str | None) -> str | None:
         """The lowest rank's objection, if any has one. The same answer on every rank."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import io
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -92,6 +93,8 @@ def _run_rank(job: Job, device_type: str, address: str, report: Callable[[str], 
     try:
         quiet_megatron()
         _keep_freed_memory()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # generated text, in any locale
+            sys.stdout.reconfigure(errors="replace")
         tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leak
         device = claim_device(device_type)
         backend = DISTRIBUTED_BACKENDS[device_type]

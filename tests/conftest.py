@@ -1,6 +1,5 @@
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,9 +7,6 @@ import pytest
 import preload  # noqa: F401 (tests import Megatron, which must be on the CPU by then)
 import ranks
 
-ROOT = Path(__file__).parent.parent
-# `python -m pytest` adds the checkout, whose kernels/ would hide Hugging Face's package.
-sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 for name in [name for name in os.environ if name.startswith("TP_LAYERS_")]:
     del os.environ[name]
 

@@ -78,6 +78,12 @@ def test_help_does_not_import_torch():
         assert "usage" in done.stdout and " torch\n" not in done.stderr
 
 
+def test_the_checkout_does_not_hide_hugging_faces_kernels(tmp_path):
+    (tmp_path / "kernels.py").write_text("OWNER = 'theirs'")
+    program = f"import sys; sys.path.insert(1, {str(tmp_path)!r}); from kernels import OWNER"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
 def run_example(source):
     # The pool has set the group up, and goes on using it.
     with (

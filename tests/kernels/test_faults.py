@@ -62,6 +62,25 @@ def test_a_dead_rank_is_named(backend, when):
     assert run_ranks(3, lose_rank_1, fresh=True, backend=backend, when=when) == [None, DIED, None]
 
 
+def lose_rank_1_which_only_rank_0_notices_at_once(flag):
+    call("pipeline")
+    if dist.get_rank() == 1:
+        time.sleep(0.2)  # rank 2 has posted to everyone by now, and waits for rank 0 first
+        die()
+    time.sleep(0.5 * (dist.get_rank() == 0))
+    with pytest.raises(CommunicationError, match="lost the connection to rank 1"):
+        call("pipeline")
+    if dist.get_rank() == 2:
+        flag.touch()
+    time.sleep(1)  # rank 0 stays alive, so its exit cannot be what wakes rank 2
+    return flag.exists()
+
+
+def test_a_rank_that_sees_a_death_first_does_not_strand_the_others(tmp_path):
+    body = lose_rank_1_which_only_rank_0_notices_at_once
+    assert run_ranks(3, body, fresh=True, flag=tmp_path / "woken") == [True, DIED, True]
+
+
 @transports
 @pytest.mark.parametrize("first_call", [True, False])
 @on_ranks(2, fresh=True)
