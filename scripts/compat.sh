@@ -11,4 +11,4 @@ trap 'rm -rf "$work"' EXIT
 "$python" -m venv --system-site-packages "$work/env"
 "$work/env/bin/pip" install --quiet "$torch" "$megatron" pytest pytest-timeout .
 "$work/env/bin/pip" list 2>/dev/null | grep -E '^(megatron.core|torch) '
-"$work/env/bin/pytest" --quiet "${@:-tests/models}"
+"$work/env/bin/python" -P -m pytest --quiet "${@:-tests/models}"
