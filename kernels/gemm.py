@@ -18,8 +18,14 @@ _INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16"),
 }
-_FEWEST_FP32_ROWS = 8  # below this, BLAS's matrix-vector kernels beat packing
-_WIDEST_PANEL = 32
+# Our kernels that beat torch's at a dtype that the CPU has instructions for. Intel's CPUs are left
+# to Intel's libraries, which torch uses and which have AMX there.
+_FASTER_THAN_TORCH = {
+    torch.float32: ("avx2", "avx512", "avx512_bf16"),
+    torch.bfloat16: ("avx512_bf16",),
+    torch.float16: (),
+}
+_FEWEST_ROWS = 8  # below this, torch's matrix-vector kernels beat packing
 _REUSED_PACKING_FLOATS = 2 << 20
 
 
@@ -40,11 +46,11 @@ def cpu_must_widen(dtype: torch.dtype) -> bool:
 def _takes_native_route(operand: Tensor, rows: int) -> bool:
     if not native.handles(operand):
         return False
-    if operand.dtype != torch.float32:
-        return cpu_must_widen(operand.dtype)
-    # torch's BLAS is at its best on Intel and Arm; on other x86 CPUs MKL takes slow kernels.
-    lib = native.lib
-    return rows >= _FEWEST_FP32_ROWS and not lib.INTEL and lib.instruction_set() != "portable"
+    return cpu_must_widen(operand.dtype) or (
+        rows >= _FEWEST_ROWS
+        and not native.lib.INTEL
+        and native.lib.instruction_set() in _FASTER_THAN_TORCH[operand.dtype]
+    )
 
 
 def _ran_natively(
@@ -132,14 +138,13 @@ class Weight:
             matmul(a, self.matrix, out, bias, accumulate)
 
     def _pack(self, piece_rows: int) -> Tensor | None:
-        k, n = self.matrix.shape
-        floats = k * (n + _WIDEST_PANEL)
-        if floats > _REUSED_PACKING_FLOATS and not self._own_memory:
-            return None
         if not _takes_native_route(self.matrix, self._rows):
             return self._pack_for_onednn(piece_rows) if self._own_memory else None
+        floats = native.lib.packed_size(self.matrix)
         if self._own_memory:
             packed = self.matrix.new_empty(floats, dtype=torch.float32)
+        elif floats > _REUSED_PACKING_FLOATS:
+            return None
         else:
             if not hasattr(self._reused, "floats"):  # its pages count only once they are used
                 self._reused.floats = self.matrix.new_empty(

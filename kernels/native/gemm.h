@@ -1,58 +1,6 @@
-/* A blocked fp32 GEMM on one thread. Operands widen to fp32 as they are packed, and bias,
- * accumulation and rounding happen as a tile leaves the registers, so no pass is spent on them.
- * An element's order of summation depends on k alone: not on m, n or the thread count. */
-
-enum {
-    PANEL = 2 * LANES, /* a tile is TILE_M x PANEL */
-    STRIP = 128,       /* columns of b packed at a time: long enough runs for the prefetcher */
-};
-
-/* Where column `col` starts in a destination cut into panels that lie `gap` floats apart. */
-INLINE idx place(idx col, idx gap) { return col / PANEL * gap + col % PANEL; }
-
-INLINE void pack_square(float *to, idx stride, Matrix x, int type, idx rows, idx cols) {
-    vf square[LANES];
-    UNROLL for (int c = 0; c < LANES; c++)
-        square[c] = c < cols ? load(x.data, c * x.col_stride, type, rows) : (vf){0};
-    transpose(square);
-    UNROLL for (int r = 0; r < LANES; r++)
-        if (r < rows) store(to, r * stride, F32, LANES, square[r]);
-}
-
-INLINE void pack_typed(float *to, idx stride, idx gap, Matrix x, int type, idx rows, idx cols) {
-    if (x.col_stride == 1) {
-        for (idx r = 0; r < rows; r++) {
-            const char *row = from(x, r, 0).data;
-            ACROSS(cols, store(to + r * stride, place(at, gap), F32, LANES,
-                               load(row, at, type, count)));
-        }
-        return;
-    }
-    for (idx c = 0; c < cols; c += LANES) { /* row_stride == 1 */
-        float *column = to + place(c, gap);
-        if (c + LANES <= cols)
-            ACROSS(rows, pack_square(column + at * stride, stride, from(x, at, c), type, count, LANES));
-        else
-            ACROSS(rows, pack_square(column + at * stride, stride, from(x, at, c), type, count, cols - c));
-    }
-}
-
-/* x[rows, cols] -> fp32 rows `stride` apart, in panels `gap` apart. */
-static void pack_block(float *to, idx stride, idx gap, Matrix x, idx rows, idx cols) {
-    WITH_DTYPE(x.dtype, pack_typed(to, stride, gap, x, type, rows, cols));
-}
-
-static void pack_panels(float *to, idx gap, Matrix b, idx k, idx n) {
-    /* Stale scratch in the last panel could hold subnormals, which are slow to multiply. */
-    if (n % PANEL) memset(to + n / PANEL * gap, 0, k * PANEL * sizeof(float));
-    pack_block(to, PANEL, gap, b, k, n);
-}
-
-/* b[k, n] -> [ceil(n / PANEL), k, PANEL] */
-static void pack(float *packed, Matrix b, idx k, idx n) {
-    for (idx j = 0; j < n; j += STRIP)
-        pack_panels(packed + j * k, k * PANEL, from(b, 0, j), k, smaller(STRIP, n - j));
-}
+/* A blocked GEMM on one thread, summing in fp32. Bias, accumulation and rounding happen as a tile
+ * leaves the registers, so no pass is spent on them. An element's order of summation depends on
+ * k alone: not on m, n or the thread count. */
 
 /* Memory to fetch into L2 while multiplying: `step` bytes for each term of the sum. */
 typedef struct {
@@ -70,8 +18,8 @@ INLINE void multiply_rows(int rows, const float *a, const float *b, idx depth, f
         __builtin_prefetch((const void *)(ahead.address + p * ahead.step), 0, 2);
         UNROLL for (int r = 0; r < rows; r++) {
             vf x = splat(a[r * A_STRIDE + p]);
-            sums[r][0] += x * left;
-            sums[r][1] += x * right;
+            sums[r][0] = MULTIPLY_ADD(sums[r][0], x, left);
+            sums[r][1] = MULTIPLY_ADD(sums[r][1], x, right);
         }
     }
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int half = 0; half < 2; half++) {
@@ -139,25 +87,24 @@ static void multiply_panel(const Product *p, const float *a, const float *panel,
 static void multiply_slab(const Product *p, idx k0, idx k, float *scratch) {
     float *a = scratch, *tiles = a + BLOCK_M * A_STRIDE, *b = tiles + BLOCK_M * BLOCK_N;
     /* Keep b's panels if later rows will need them, and if they fit. */
-    const int keep = !p->packed && p->m > BLOCK_M && k * STRIP <= B_FLOATS;
-    const idx block_m = even_block(p->m, BLOCK_M, TILE_M), block_k = even_block(k, BLOCK_K, 16);
-    const idx widest = keep ? smaller(BLOCK_N, B_FLOATS / k / PANEL * PANEL) : BLOCK_N;
+    const int keep = !p->packed && p->m > BLOCK_M && words(k) * STRIP <= B_FLOATS;
+    const idx block_m = even_block(p->m, BLOCK_M, TILE_M), block_k = even_block(k, BLOCK_K * TERMS, 16 * TERMS);
+    const idx widest = keep ? smaller(BLOCK_N, B_FLOATS / words(k) / PANEL * PANEL) : BLOCK_N;
     const idx block_n = even_block(p->n, widest, PANEL);
 
     for (idx j0 = 0; j0 < p->n; j0 += block_n)
         for (idx i = 0; i < p->m; i += block_m)
             for (idx q = 0; q < k; q += block_k) {
                 idx rows = smaller(block_m, p->m - i), cols = smaller(block_n, p->n - j0);
-                idx depth = smaller(block_k, k - q);
-                pack_block(a, A_STRIDE, PANEL, from(p->a, i, k0 + q), rows, depth);
+                idx terms = smaller(block_k, k - q), depth = words(terms);
+                pack_left(a, from(p->a, i, k0 + q), rows, terms);
                 for (idx j = 0; j < cols; j += PANEL) {
-                    float *own = b + (keep ? q * block_n + j * depth : j % STRIP * depth);
+                    float *own = b + (keep ? words(q) * block_n + j * depth : j % STRIP * depth);
                     if (!p->packed && j % STRIP == 0 && (i == 0 || !keep))
-                        pack_panels(own, depth * PANEL, from(p->b, k0 + q, j0 + j), depth,
-                                    smaller(STRIP, cols - j));
-                    const float *panel = p->packed ? p->packed + (j0 + j) * p->k + (k0 + q) * PANEL : own;
-                    multiply_panel(p, a, panel, (p->packed ? p->k : depth) * PANEL, depth,
-                                   k > block_k ? tiles + j * rows : tiles, i, j0 + j, rows, q > 0, q + depth == k);
+                        pack_right(own, depth * PANEL, from(p->b, k0 + q, j0 + j), terms, smaller(STRIP, cols - j));
+                    const float *panel = p->packed ? p->packed + (j0 + j) * words(p->k) + words(k0 + q) * PANEL : own;
+                    multiply_panel(p, a, panel, (p->packed ? words(p->k) : depth) * PANEL, depth,
+                                   k > block_k ? tiles + j * rows : tiles, i, j0 + j, rows, q > 0, q + terms == k);
                 }
             }
 }
@@ -166,7 +113,7 @@ static void multiply_slab(const Product *p, idx k0, idx k, float *scratch) {
 static void gemm(const Product *product, float *scratch) {
     Product p = *product;
     /* An fp32 output can carry a long sum from slab to slab, which keeps b's blocks wide. */
-    idx slab = p.c.dtype == F32 ? even_block(p.k, 2048, 16) : p.k;
+    idx slab = p.c.dtype == F32 ? even_block(p.k, 2048 * TERMS, 16 * TERMS) : p.k;
     for (idx k0 = 0; k0 < p.k; k0 += slab) {
         multiply_slab(&p, k0, smaller(slab, p.k - k0), scratch);
         p.accumulate = 1;

@@ -3,11 +3,7 @@
 
 #include "native.h"
 
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c,prfchw"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c,prfchw")
-#endif
+BEGIN_TARGET("avx2,fma,f16c,prfchw")
 
 #define KERNELS kernels_avx2
 #define NAME "avx2"
@@ -18,7 +14,5 @@
 #define TO_FP16(x) (vh) _mm256_cvtps_ph((__m256)(x), _MM_FROUND_TO_NEAREST_INT)
 #include "kernels.h"
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

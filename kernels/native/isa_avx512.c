@@ -1,22 +1,17 @@
-/* With -DEMULATE_AVX512 the same code builds for any x86 CPU, so that tests can run it. */
-#ifdef __x86_64__
 #include "native.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+
 #ifndef EMULATE_AVX512
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"))), apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma")
-#endif
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma,prfchw")
 #endif
 
 #define KERNELS kernels_avx512
 #define NAME "avx512"
-#define LANES 16
-#define TILE_M 12
-#include "kernels.h"
+#include "avx512.h"
 
-#if defined(__clang__) && !defined(EMULATE_AVX512)
-#pragma clang attribute pop
+#ifndef EMULATE_AVX512
+END_TARGET
 #endif
 #endif

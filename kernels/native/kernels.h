@@ -1,8 +1,15 @@
 /* Every kernel, built for the instruction set that the including file describes. */
+#ifndef TERMS /* the products that one lane of MULTIPLY_ADD sums */
+#define TERMS 1
+#define MULTIPLY_ADD(sum, a, b) ((sum) + (a) * (b))
+#endif
+
 #include "simd.h"
+
+#include "pack.h"
 
 #include "cell.h"
 #include "gemm.h"
 #include "sum.h"
 
-const Kernels KERNELS = {NAME, PANEL, gemm, pack, sum, cell, cell_grad};
+const Kernels KERNELS = {NAME, PANEL, TERMS, gemm, pack, sum, cell, cell_grad};

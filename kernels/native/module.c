@@ -5,8 +5,12 @@
 
 #include "native.h"
 
-static const Kernels *supported[3], *active;
+static const Kernels *supported[4], *active; /* each is a superset of the one before */
 static int supported_count;
+
+static const Kernels *multiplier_of(int dtype) {
+    return active->terms == 2 && dtype != BF16 ? supported[supported_count - 2] : active;
+}
 
 static PyObject *dtypes[3], *name_data_ptr, *name_stride, *name_shape, *name_dtype;
 
@@ -71,11 +75,20 @@ BINDING(gemm) {
     if (a.rows != c.rows || a.cols != b.rows || b.cols != c.cols)
         return PyErr_Format(PyExc_ValueError, "[%zd, %zd] x [%zd, %zd] does not fit [%zd, %zd]", a.rows,
                             a.cols, b.rows, b.cols, c.rows, c.cols);
-    if (!is_readable(a) || !is_readable(b) || !is_readable(c) || c.matrix.col_stride != 1) Py_RETURN_FALSE;
+    if (!is_readable(a) || !is_readable(b) || !is_readable(c) || c.matrix.col_stride != 1 ||
+        a.matrix.dtype != b.matrix.dtype)
+        Py_RETURN_FALSE;
     p.m = c.rows, p.n = c.cols, p.k = a.cols, p.a = a.matrix, p.b = b.matrix, p.c = c.matrix;
     p.bias = (Matrix){p.bias.data, 0, 1, p.a.dtype};
-    WITHOUT_GIL(done = run_gemm(active, &p, threads));
+    WITHOUT_GIL(done = run_gemm(multiplier_of(p.b.dtype), &p, threads));
     return done ? Py_NewRef(Py_True) : PyErr_NoMemory();
+}
+
+BINDING(packed_size) {
+    Tensor b;
+    if (!PyArg_ParseTuple(args, "O&", TENSOR(b))) return NULL;
+    const Kernels *kernels = multiplier_of(b.matrix.dtype);
+    return PyLong_FromSsize_t(ceil_div(b.rows, kernels->terms) * ceil_div(b.cols, kernels->panel) * kernels->panel);
 }
 
 BINDING(pack) {
@@ -83,7 +96,7 @@ BINDING(pack) {
     Tensor b;
     if (!PyArg_ParseTuple(args, "O&O&", TENSOR(b), DATA(packed))) return NULL;
     if (!is_readable(b)) Py_RETURN_FALSE;
-    WITHOUT_GIL(active->pack(packed, b.matrix, b.rows, b.cols));
+    WITHOUT_GIL(multiplier_of(b.matrix.dtype)->pack(packed, b.matrix, b.rows, b.cols));
     Py_RETURN_TRUE;
 }
 
@@ -152,17 +165,24 @@ BINDING(instruction_set) {
     return PyUnicode_FromString(active->name);
 }
 
+#define HAS __builtin_cpu_supports
+#ifdef EMULATE_AVX512
+#define RUNS(feature) 1
+#else
+#define RUNS HAS
+#endif
+
 static void find_instruction_sets(void) {
     supported_count = 0;
     supported[supported_count++] = &kernels_portable;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        supported[supported_count++] = &kernels_avx2;
-#ifndef EMULATE_AVX512
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-#endif
+    if (HAS("avx2") && HAS("fma")) supported[supported_count++] = &kernels_avx2;
+    if (RUNS("avx512f") && RUNS("avx512bw") && RUNS("avx512dq") && RUNS("avx512vl")) {
         supported[supported_count++] = &kernels_avx512;
+#ifdef BUILDS_AVX512_BF16
+        if (RUNS("avx512bf16")) supported[supported_count++] = &kernels_avx512_bf16;
+#endif
+    }
 #endif
     active = supported[supported_count - 1];
 }
@@ -178,6 +198,7 @@ static int is_intel(void) {
 #define METHOD(name, doc) {#name, py_##name, METH_VARARGS, doc}
 static PyMethodDef methods[] = {
     METHOD(gemm, "c (+)= a b + bias. False, with nothing done, for a layout that it does not take."),
+    METHOD(packed_size, "The floats that pack writes for b."),
     METHOD(pack, "Lay b out once for many calls of gemm."),
     METHOD(sum, "out = sum(parts) + bias"),
     METHOD(cell, "One LSTM step."),

@@ -1,8 +1,21 @@
-/* What the bindings and the three instruction-set builds share. */
+/* What the bindings and the instruction-set builds share. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+#define END_TARGET
+#endif
+
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define BUILDS_AVX512_BF16
+#endif
 
 typedef ptrdiff_t idx;
 enum { F32, BF16, F16, UNSUPPORTED };
@@ -48,14 +61,15 @@ typedef void (*RowKernel)(const void *job, idx first_row, idx end_row);
 typedef struct {
     const char *name;
     idx panel; /* columns in a panel of a packed matrix */
+    idx terms; /* 2: gemm and pack take bf16 alone, and multiply it in pairs */
     void (*gemm)(const Product *, float *scratch);
     void (*pack)(float *packed, Matrix b, idx k, idx n);
     RowKernel sum, cell, cell_grad;
 } Kernels;
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_bf16;
 
-/* GEMM blocking, in floats: a block of a stays in L2, a panel of b in L1, all of b's in L3. */
+/* GEMM blocking, in words: a block of a stays in L2, a panel of b in L1, all of b's in L3. */
 enum {
     BLOCK_M = 144,
     BLOCK_K = 256,

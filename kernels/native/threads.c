@@ -96,7 +96,7 @@ static void run_gemm_task(Tasks *tasks, idx task) {
     p.n = smaller(p.n, panels * (col + 1) / t->across * panel) - j;
     if (p.m <= 0 || p.n <= 0) return;
     p.a = from(p.a, i, 0), p.b = from(p.b, 0, j), p.c = from(p.c, i, j), p.bias = from(p.bias, 0, j);
-    if (p.packed) p.packed += j * p.k;
+    if (p.packed) p.packed += j * ceil_div(p.k, t->kernels->terms);
     float *scratch = thread_scratch();
     if (scratch)
         t->kernels->gemm(&p, scratch);

@@ -11,7 +11,7 @@ from tp_layers.kernels.partial_sums import sum_parts
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512"])
+@pytest.fixture(params=["portable", "avx2", "avx512", "avx512_bf16"])
 def instruction_set(request):
     best = native.lib.instruction_set()
     if native.lib.instruction_set(request.param) != request.param:
@@ -74,8 +74,23 @@ def test_torch_routes_are_exact(dtype, has_instructions):
         check_products(dtype, count=20)
 
 
-def test_bits_do_not_depend_on_how_rows_are_cut(instruction_set):
-    a, b, whole, pieces = (torch.randn(s) for s in [(200, 700), (700, 90), (200, 90), (200, 90)])
+@pytest.mark.parametrize("k", [1, 31, 63, 513, 4099])
+@pytest.mark.parametrize("by_column", [False, True])
+def test_an_odd_sum_takes_nothing_from_beyond_its_operands(instruction_set, k, by_column):
+    def ones_among_nans(rows, cols):
+        memory = torch.full((cols + 2, rows + 2) if by_column else (rows + 2, cols + 2), torch.nan)
+        memory = memory.bfloat16()
+        return (memory.T if by_column else memory)[1:-1, 1:-1].fill_(1)
+
+    out = torch.empty(19, 35)
+    gemm.matmul(ones_among_nans(19, k), ones_among_nans(k, 35), out)
+    assert (out == k).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_bits_do_not_depend_on_how_rows_are_cut(instruction_set, dtype):
+    a, b = torch.randn(200, 701, dtype=dtype), torch.randn(701, 90, dtype=dtype)
+    whole, pieces = torch.empty(2, 200, 90)
     gemm.matmul(a, b, whole)
     weight = gemm.Weight(b, 200)
     for rows, out in zip(a.split(37), pieces.split(37), strict=True):
