@@ -73,9 +73,9 @@ static void multiply_panel(const Product *p, const float *a, const float *panel,
         idx left = rows - r;
         idx height = left > 3 * TILE_M ? TILE_M : left > 2 * TILE_M ? (left + 2) / 3
                    : left > TILE_M ? (left + 1) / 2 : left;
-        if (last)
-            for (idx row = 0; row < height; row++)
-                __builtin_prefetch(from(p->c, i + r + row, smaller(j + PANEL, p->n - 1)).data, 1);
+        for (idx row = 0; last && row < height; row++) /* where the next panel's tile will go */
+            for (idx at = 0; at < PANEL * item_size(p->c.dtype); at += CACHE_LINE)
+                __builtin_prefetch(from(p->c, i + r + row, smaller(j + PANEL, p->n - 1)).data + at, 1);
         multiply_tile(height, a + r * A_STRIDE, panel, depth, tiles + r * PANEL, add, ahead);
         ahead.address += depth * ahead.step;
         if (last) finish_tile(p, tiles + r * PANEL, i + r, j, height);

@@ -69,6 +69,8 @@ typedef struct {
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_bf16;
 
+enum { CACHE_LINE = 64 };
+
 /* GEMM blocking, in words: a block of a stays in L2, a panel of b in L1, all of b's in L3. */
 enum {
     BLOCK_M = 144,
