@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the native code's tests under AddressSanitizer and UBSan: sanitize.sh PYTHON
-# The AVX-512 kernels are built for the baseline CPU, so that they run on any x86 machine. Needs GCC.
+# Where the CPU lacks AVX-512, those kernels are built for the baseline CPU instead. Needs GCC.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$(command -v "$1")
@@ -9,7 +9,9 @@ trap 'rm -rf "$work"' EXIT
 
 cp -RL tp_layers "$work"
 rm -f "$work"/tp_layers/kernels/native/*.so
-gcc -shared -fPIC -std=gnu11 -O1 -g -Wall -Wextra -Werror -Wno-psabi -DEMULATE_AVX512 \
+flags=(-Wno-psabi)
+grep -qw avx512_bf16 /proc/cpuinfo || flags+=(-DEMULATE_AVX512)
+gcc -shared -fPIC -std=gnu11 -O1 -g -Wall -Wextra -Werror "${flags[@]}" \
     -fsanitize=address,undefined -fno-sanitize-recover=all \
     -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
     kernels/native/*.c -o "$work/tp_layers/kernels/native/_native.abi3.so"
@@ -20,4 +22,4 @@ LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.
 export LD_PRELOAD
 "$python" -c 'from tp_layers.kernels.native import lib; import sys; sys.exit(sys.argv[1] not in lib.__file__)' "$work"
 "$python" -m pytest --quiet --capture=sys tests/kernels tests/tp_layers/test_lstm.py \
-    -k 'native or 16_bit or single_layer or wrap or (shm and (any_shape or equals_nn_lstm))'
+    -k 'native or 16_bit or odd_sum or single_layer or wrap or (shm and (any_shape or equals_nn_lstm))'
