@@ -127,6 +127,8 @@ def _serve(pipe):
                 dist.barrier()
                 unpatch_megatron()
                 parallel_state.destroy_model_parallel()
+                parallel_state._EMBEDDING_GLOBAL_RANKS = None  # 0.12 leaves both set
+                parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = None
                 dist.destroy_process_group()
                 errors._warned.clear()
                 os.environ.clear()
