@@ -17,6 +17,9 @@ Variant = Callable[[], object]
 
 _SAMPLE_SECONDS = 0.02  # shorter calls are repeated, so that the barrier's skew does not count
 _FEWEST_ROUNDS = 3
+# A shorter call first runs untimed, or it would pay for the cold caches and the spinning threads
+# that the variant before it leaves.
+_SETTLING_SECONDS = 0.2
 
 
 class Measurement(NamedTuple):
@@ -36,17 +39,20 @@ def measure(
     variants: dict[str, Variant], seconds: float, device: torch.device
 ) -> dict[str, Measurement]:
     """Takes turns in a rotating order. A variant drops out when its share of `seconds` is spent."""
-    results, repeats = {}, {}
+    results, repeats, settles = {}, {}, {}
     for name, variant in variants.items():
         once, peak = _warm_up(variant, device)
         if once < 1:  # again, now that workspaces and caches exist
             peak = _warm_up(variant, device)[1]
             once = _sample(variant, 1, device)
         repeats[name] = math.ceil(_SAMPLE_SECONDS / once)
+        settles[name] = once < _SETTLING_SECONDS
         results[name] = Measurement([], peak)
     active = list(variants)
     while active:
         for name in active:
+            if settles[name]:
+                variants[name]()
             results[name].samples.append(_sample(variants[name], repeats[name], device))
         active = [
             name
