@@ -9,6 +9,6 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 "$python" -m venv --system-site-packages "$work/env"
-"$work/env/bin/pip" install --quiet "$torch" "$megatron" pytest pytest-timeout .
+"$work/env/bin/pip" install --quiet "$torch" "$megatron" hypothesis pytest pytest-timeout .
 "$work/env/bin/pip" list 2>/dev/null | grep -E '^(megatron.core|torch) '
 "$work/env/bin/python" -P -m pytest --quiet "${@:-tests/models}"

@@ -80,14 +80,15 @@ def test_checkpointing_autocast_and_strided_inputs():
 @on_ranks(2)
 def test_column_saves_its_shard_unless_told_to_keep_the_whole():
     x = torch.randn(3, 2, 4, requires_grad=True)
-    saved, _ = ColumnParallelLinear(4, 6)(x).grad_fn.saved_tensors
-    assert saved.data_ptr() == x.data_ptr()
+    y = ColumnParallelLinear(4, 6)(x)  # before torch 2.13, the saved tensors die with the output
+    assert y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()
     y = ColumnParallelLinear(4, 6, keep_gathered=True)(x)
     kept = y.grad_fn.saved_tensors[0].clone()
     for _ in range(3):  # overwrites both halves of the workspace
         ColumnParallelLinear(4, 6)(torch.randn(3, 2, 4))
     assert kept.shape == (12, 4) and torch.equal(kept, y.grad_fn.saved_tensors[0])
-    assert ColumnParallelLinear(4, 6).requires_grad_(False)(x).grad_fn.saved_tensors[0] is None
+    y = ColumnParallelLinear(4, 6).requires_grad_(False)(x)
+    assert y.grad_fn.saved_tensors[0] is None
     with torch.no_grad():
         assert not ColumnParallelLinear(4, 6, keep_gathered=True)(x).requires_grad
 
