@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 from itertools import pairwise
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state, process_groups_config, tensor_parallel
 from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -74,6 +75,13 @@ class CausalAttention(nn.Module):
         return out.permute(2, 0, 1, 3).flatten(2).to(query.dtype)
 
 
+def _process_groups() -> dict[str, Any]:
+    """megatron-core 0.21 deprecates leaving them out, and the oldest releases do not take them."""
+    if "pg_collection" not in inspect.signature(GPTModel.__init__).parameters:
+        return {}
+    return {"pg_collection": process_groups_config.ProcessGroupCollection.use_mpu_process_groups()}
+
+
 class Transformer(GPTModel):
     def __init__(self, model: ModelConfig, runtime: Runtime) -> None:
         llama = model.kind == "llama"
@@ -112,6 +120,7 @@ class Transformer(GPTModel):
             position_embedding_type="rope" if llama else "learned_absolute",
             rotary_base=model.rope_base,
             **(scaling if model.rope_scaling else {}),
+            **_process_groups(),
         )
         self.shape = model
 
