@@ -194,11 +194,11 @@ def test_a_checkpoint_written_patched_loads_unpatched_and_back(tmp_path):
         (folder := tmp_path / writer.__name__).mkdir(exist_ok=True)
         writer()
         train(model := build("llama"), steps=1)
-        dist_checkpointing.save(sharded(model), str(folder))
+        dist_checkpointing.save(sharded(model), folder)
         wanted = token_losses(model, TOKENS)
         reader()
         twin = build("llama")
-        twin.load_state_dict(dist_checkpointing.load(sharded(twin), str(folder)))
+        twin.load_state_dict(dist_checkpointing.load(sharded(twin), folder))
         torch.testing.assert_close(token_losses(twin, TOKENS), wanted)
 
 
@@ -232,10 +232,10 @@ def train_recurrent(sequence_parallel, folder):
         assert patch_model(model, lstm=True).swapped == ["lstm"]
     history = train(model).tolist()
     if dist.get_world_size() > 1:
-        dist_checkpointing.save(sharded(model), str(folder))
+        dist_checkpointing.save(sharded(model), folder)
         unpatch_model(model)
     else:  # the stock nn.LSTM reads what two ranks of ours wrote
-        loaded = dist_checkpointing.load(sharded(model), str(folder))
+        loaded = dist_checkpointing.load(sharded(model), folder)
         for name, parameter in model.named_parameters():
             torch.testing.assert_close(loaded[name], parameter, atol=1e-4, rtol=0)
     assert type(model.lstm) is nn.LSTM

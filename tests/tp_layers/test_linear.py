@@ -81,7 +81,8 @@ def test_checkpointing_autocast_and_strided_inputs():
 def test_column_saves_its_shard_unless_told_to_keep_the_whole():
     x = torch.randn(3, 2, 4, requires_grad=True)
     y = ColumnParallelLinear(4, 6)(x)  # before torch 2.13, the saved tensors die with the output
-    assert y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()
+    saved, _ = y.grad_fn.saved_tensors
+    assert saved.data_ptr() == x.data_ptr()
     y = ColumnParallelLinear(4, 6, keep_gathered=True)(x)
     kept = y.grad_fn.saved_tensors[0].clone()
     for _ in range(3):  # overwrites both halves of the workspace
