@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the native code's tests under AddressSanitizer and UBSan: sanitize.sh PYTHON
-# Where the CPU lacks AVX-512, those kernels are built for the baseline CPU instead. Needs GCC.
+# Where the CPU lacks AVX-512 BF16, the AVX-512 kernels are built for the baseline CPU instead. Needs GCC.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$(command -v "$1")
