@@ -8,6 +8,7 @@ splits      each rank's share of the m rows; by default as `torch.tensor_split` 
 group       by default Megatron's tensor-parallel group, else the default group, else this process
 backend     a backend to force; by default TP_LAYERS_BACKEND, else the first that can take the call
 chunks      the pieces that each rank's rows are cut into; by default chosen from the sizes
+compress    "int8": what travels is rounded to 8 bits, for links that overlap cannot hide
 """
 
 from collections.abc import Sequence
@@ -63,9 +64,10 @@ def all_gather_matmul(
     splits: Sequence[int] | None = None,
     backend: str | None = None,
     chunks: int | None = None,
+    compress: str | None = None,
 ) -> Tensor:
     """input1 [m/W, k] -> output [m, n]. n may differ between ranks."""
-    tp = group_for_call(group, backend, chunks)
+    tp = group_for_call(group, backend, chunks, compress)
     _gather_matmul(tp, input1, input2, output, (), bias, transposed, splits)
     return output
 
@@ -82,9 +84,10 @@ def all_gather_matmul_v2(
     splits: Sequence[int] | None = None,
     backend: str | None = None,
     chunks: int | None = None,
+    compress: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`all_gather_matmul` that also leaves the gathered input in comm_output [m, k]."""
-    tp = group_for_call(group, backend, chunks)
+    tp = group_for_call(group, backend, chunks, compress)
     _gather_matmul(tp, input1, input2, output, (comm_output,), bias, transposed, splits)
     return output, comm_output
 
@@ -100,9 +103,10 @@ def matmul_reduce_scatter(
     splits: Sequence[int] | None = None,
     backend: str | None = None,
     chunks: int | None = None,
+    compress: str | None = None,
 ) -> Tensor:
     """input1 [m, k] -> output [m/W, n], summed over ranks. k may differ between ranks."""
-    tp = group_for_call(group, backend, chunks)
+    tp = group_for_call(group, backend, chunks, compress)
     try:
         input1, weight, bias = factors(input1, input2, bias, transposed)
         splits = row_splits(tp, input1.shape[0], splits)
@@ -128,13 +132,14 @@ def matmul_all_reduce(
     antiquant_group_size: int = 0,
     backend: str | None = None,
     chunks: int | None = None,
+    compress: str | None = None,
 ) -> Tensor:
     """input1 [m, k] -> output [m, n], summed over ranks, with the same bits on each.
 
     With `antiquant_scale`, input2 is int8 and stands for (input2 + offset) × scale. Both are
     [1], [n], or [ceil(k / antiquant_group_size), n], in input1's dtype, which is fp16 or bf16.
     """
-    tp = group_for_call(group, backend, chunks)
+    tp = group_for_call(group, backend, chunks, compress)
     quantization = antiquant_scale, antiquant_offset, antiquant_group_size
     try:
         weight_dtype = None if antiquant_scale is None else torch.int8

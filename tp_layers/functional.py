@@ -32,6 +32,7 @@ def column_parallel_linear(
     keep_gathered: bool = False,
     backend: str | None = None,
     chunks: int | None = None,
+    compress: str | None = None,
     sequence_dim: int = 0,
 ) -> Tensor:
     """[sequence share, ..., in] -> [sequence, ..., out share], for weight [out share, in].
@@ -39,7 +40,7 @@ def column_parallel_linear(
     `seq_len` is the whole length, needed when shards are unequal. `keep_gathered` saves the
     gathered input for backward: W times the memory, and one gather fewer.
     """
-    plan = Plan(group_for_call(group, backend, chunks), sequence_parallel, keep_gathered)
+    plan = Plan(group_for_call(group, backend, chunks, compress), sequence_parallel, keep_gathered)
     return column_along(sequence_dim, input, weight, bias, plan, seq_len)
 
 
@@ -53,6 +54,7 @@ def row_parallel_linear(
     uneven: bool = False,
     backend: str | None = None,
     chunks: int | None = None,
+    compress: str | None = None,
     sequence_dim: int = 0,
 ) -> Tensor:
     """[sequence, ..., in share] -> [sequence share, ..., out], for weight [out, in share].
@@ -60,7 +62,7 @@ def row_parallel_linear(
     The bias is whole on every rank, and so is its gradient. `uneven` accepts a length that does
     not divide by the rank count.
     """
-    tp = group_for_call(group, backend, chunks)
+    tp = group_for_call(group, backend, chunks, compress)
     if bias is not None and sequence_parallel:
         bias = replicated(bias, tp)
     return row_along(sequence_dim, input, weight, bias, Plan(tp, sequence_parallel), uneven)

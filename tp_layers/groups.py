@@ -20,12 +20,16 @@ def _process_group(group: Ranks) -> ProcessGroup | None:
     return group.get_group()
 
 
-def group_of(group: Ranks, backend: str | None = None, chunks: int | None = None) -> Group:
-    return kernels.group_of(_process_group(group), backend, chunks)
+def group_of(
+    group: Ranks, backend: str | None = None, chunks: int | None = None, compress: str | None = None
+) -> Group:
+    return kernels.group_of(_process_group(group), backend, chunks, compress)
 
 
-def group_for_call(group: Ranks, backend: str | None, chunks: int | None) -> Group:
-    return kernels.group_for_call(_process_group(group), backend, chunks)
+def group_for_call(
+    group: Ranks, backend: str | None, chunks: int | None, compress: str | None
+) -> Group:
+    return kernels.group_for_call(_process_group(group), backend, chunks, compress)
 
 
 def members(group: Group) -> set[int]:

@@ -87,7 +87,7 @@ class ColumnParallelLinear(_ParallelLinear):
     skip_bias_add        return (output without bias, bias), to fuse the addition elsewhere
     uneven               exchange the shards' lengths when a call has no `seq_len`
     keep_gathered        save the gathered input for backward: more memory, one gather fewer
-    backend, chunks      as in `coc_ops`
+    backend, chunks, compress    as in `coc_ops`
     sequence_dim         1 for [batch, sequence, features]
     """
 
@@ -105,13 +105,16 @@ class ColumnParallelLinear(_ParallelLinear):
         group: Ranks = None,
         backend: str | None = None,
         chunks: int | None = None,
+        compress: str | None = None,
         init_method: InitMethod | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
         sequence_dim: int = 0,
     ) -> None:
         weight = Sharding((out_features, in_features), dim=0)
-        super().__init__(weight, bias, group_of(group, backend, chunks), init_method, device, dtype)
+        super().__init__(
+            weight, bias, group_of(group, backend, chunks, compress), init_method, device, dtype
+        )
         self.sequence_parallel = sequence_parallel
         self.sequence_dim = sequence_dim
         self.gather_output = gather_output
@@ -142,7 +145,7 @@ class RowParallelLinear(_ParallelLinear):
     input_is_parallel    False: the input has all features, and the layer takes its share
     skip_bias_add        return (output without bias, bias), to fuse the addition elsewhere
     uneven               accept a length that does not divide by the rank count
-    backend, chunks      as in `coc_ops`
+    backend, chunks, compress    as in `coc_ops`
     sequence_dim         1 for [batch, sequence, features]
     """
 
@@ -159,13 +162,16 @@ class RowParallelLinear(_ParallelLinear):
         group: Ranks = None,
         backend: str | None = None,
         chunks: int | None = None,
+        compress: str | None = None,
         init_method: InitMethod | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
         sequence_dim: int = 0,
     ) -> None:
         weight = Sharding((out_features, in_features), dim=1)
-        super().__init__(weight, bias, group_of(group, backend, chunks), init_method, device, dtype)
+        super().__init__(
+            weight, bias, group_of(group, backend, chunks, compress), init_method, device, dtype
+        )
         self.sequence_parallel = sequence_parallel
         self.sequence_dim = sequence_dim
         self.input_is_parallel = input_is_parallel

@@ -24,6 +24,9 @@ from tp_layers.kernels.errors import CommunicationError
 
 _Error = TypeVar("_Error", bound=Exception)
 _Result = TypeVar("_Result")
+_Options = tuple[str | None, int | None, str | None]  # backend, chunks, compress
+
+CODECS = ("int8",)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Group:
     size: int
     backend: str | None = None
     chunks: int | None = None
+    compress: str | None = None
 
     def shares(self, total: int) -> list[int]:
         """Each rank's part of `total`."""
@@ -77,7 +81,7 @@ class Group:
 
 # Entries live as long as their ProcessGroup, which is known here by its id alone.
 _communicators: dict[int, Communicator] = {}
-_by_options: dict[tuple[int, str | None, int | None], Group] = {}
+_by_options: dict[tuple[int, _Options], Group] = {}
 _by_name: dict[str, tuple[Group, Communicator]] = {}
 _numbers = itertools.count()
 _lock = threading.RLock()  # re-entrant, for signal handlers and the garbage collector
@@ -94,21 +98,28 @@ def default_group() -> ProcessGroup | None:
 
 
 def group_of(
-    process_group: ProcessGroup | None, backend: str | None = None, chunks: int | None = None
+    process_group: ProcessGroup | None,
+    backend: str | None = None,
+    chunks: int | None = None,
+    compress: str | None = None,
 ) -> Group:
     """Communicates nothing: backends are set up by the first call that needs them."""
     if torch.compiler.is_compiling():
         name = None if process_group is None else process_group.group_name
-        return Group(*_fields_while_compiling(name, backend, chunks))
-    return _group(default_group() if process_group is None else process_group, backend, chunks)
+        return Group(*_fields_while_compiling(name, backend, chunks, compress))
+    process_group = default_group() if process_group is None else process_group
+    return _group(process_group, (backend, chunks, compress))
 
 
 def group_for_call(
-    process_group: ProcessGroup | None, backend: str | None, chunks: int | None
+    process_group: ProcessGroup | None,
+    backend: str | None,
+    chunks: int | None,
+    compress: str | None,
 ) -> Group:
     """`group_of`, where the peers are about to make a call and must hear of a bad option."""
     try:
-        return group_of(process_group, backend, chunks)
+        return group_of(process_group, backend, chunks, compress)
     except ValueError as error:
         raise group_of(process_group).refuse(error) from None
 
@@ -119,9 +130,9 @@ def _entry(name: str) -> tuple[Group, Communicator]:
     return entry
 
 
-def _fields_while_compiling(name: Any, backend: str | None, chunks: int | None) -> tuple[Any, ...]:
+def _fields_while_compiling(name: Any, *options: Any) -> tuple[Any, ...]:
     process_group = name and dist.distributed_c10d._resolve_process_group(name)
-    return astuple(_group(process_group or default_group(), backend, chunks))
+    return astuple(_group(process_group or default_group(), options))
 
 
 # The compiler runs that function instead of tracing it, and keeps the result as a constant. This is
@@ -129,14 +140,17 @@ def _fields_while_compiling(name: Any, backend: str | None, chunks: int | None) 
 vars(_fields_while_compiling)["_dynamo_marked_constant"] = True
 
 
-def _group(process_group: ProcessGroup | None, backend: str | None, chunks: int | None) -> Group:
+def _group(process_group: ProcessGroup | None, options: _Options) -> Group:
     key = id(process_group)
-    if (group := _by_options.get((key, backend, chunks))) is not None:
+    if (group := _by_options.get((key, options))) is not None:
         return group
     if process_group is not None and not isinstance(process_group, ProcessGroup):
         raise TypeError(
             f"group must be a ProcessGroup that includes this rank, got {process_group!r}"
         )
+    backend, chunks, compress = options
+    if compress is not None and compress not in CODECS:
+        raise ValueError(f'compress must be "int8" or None, got {compress!r}')
     if backend is not None:
         backend_named(backend)
     if chunks is not None and (not isinstance(chunks, int) or chunks < 1):
@@ -147,9 +161,9 @@ def _group(process_group: ProcessGroup | None, backend: str | None, chunks: int 
             if process_group is not None:
                 weakref.finalize(process_group, _forget, key).atexit = False
         rank, size = communicator.p2p.rank, communicator.p2p.size
-        name = f"group {next(_numbers)}, rank {rank} of {size}, {backend}, {chunks}"
-        group = Group(name, rank, size, backend, chunks)
-        group = _by_options.setdefault((key, backend, chunks), group)  # another thread's, perhaps
+        name = f"group {next(_numbers)}, rank {rank} of {size}, {backend}, {chunks}, {compress}"
+        group = Group(name, rank, size, *options)
+        group = _by_options.setdefault((key, options), group)  # another thread's, perhaps
         _by_name[group.name] = group, communicator
     return group
 
@@ -161,4 +175,4 @@ def _forget(key: int) -> None:
     _communicators.pop(key).close()
 
 
-ALONE = _group(None, None, None)  # this process by itself, whatever groups exist
+ALONE = _group(None, (None, None, None))  # this process by itself, whatever groups exist

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from tp_layers.kernels.comm.group import CODECS
 from tp_layers.models.megatron import compare, preflight
 from tp_layers.models.megatron.installed import mindspeed_is_loaded
 from tp_layers.models.megatron.patch import patch_megatron
@@ -17,7 +18,13 @@ def _steps(text: str) -> int:
 
 _OURS: dict[str, dict[str, Any]] = {
     "--use-coc": {"action": "store_true", "help": "fuse the TP collectives with their matmuls"},
-    "--coc-backend": {"help": "force a backend: npu, cuda, shm, pipeline or reference"},
+    "--coc-backend": {
+        "help": "force a backend: npu, cuda, peer, triton, shm, pipeline, plain or reference"
+    },
+    "--coc-compress": {
+        "choices": CODECS,
+        "help": "round activations and their gradients to 8 bits while they travel, for slow links",
+    },
     "--coc-keep-gathered": {
         "action": "store_true",
         "help": "keep the gathered input for backward: more memory, one gather fewer",
@@ -92,7 +99,12 @@ def apply(args: argparse.Namespace) -> None:
     if given.get("coc_fused_kernel") or given.get("use_ascend_mc2") or mindspeeds_default:
         chunks = None
     backend = args.coc_backend or ("reference" if given.get("coc_mode") == 1 else None)
-    options = {"backend": backend, "chunks": chunks, "keep_gathered": args.coc_keep_gathered}
+    options = {
+        "backend": backend,
+        "chunks": chunks,
+        "compress": args.coc_compress,
+        "keep_gathered": args.coc_keep_gathered,
+    }
     patch_megatron(**options)
     if args.coc_compare:
         compare.start(args.coc_compare, options)

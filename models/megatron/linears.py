@@ -26,7 +26,11 @@ NOT_PARALLEL = "the tensor-parallel size is 1"
 class Options(NamedTuple):
     backend: str | None = None
     chunks: int | None = None
+    compress: str | None = None
     keep_gathered: bool = False
+
+    def on(self, group: Any) -> Group:
+        return group_of(group, self.backend, self.chunks, self.compress)
 
 
 def _column_forward(
@@ -67,7 +71,7 @@ def _group(layer: Any, options: Options) -> Group:
     group = getattr(layer, "tp_group", None)  # not in 0.12
     if group is None and layer.is_expert:
         group = parallel_state.get_expert_tensor_parallel_group()
-    return group_of(group, options.backend, options.chunks)
+    return options.on(group)
 
 
 def _plan(layer: Any, weight: Tensor, group: Group | None, options: Options) -> Plan:

@@ -24,15 +24,19 @@ _patched_models = weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]()
 
 
 def patch_megatron(
-    *, backend: str | None = None, chunks: int | None = None, keep_gathered: bool = False
+    *,
+    backend: str | None = None,
+    chunks: int | None = None,
+    compress: str | None = None,
+    keep_gathered: bool = False,
 ) -> None:
     """Fuses the parallel linear layers of every Megatron model, built before or after.
 
     Calling it again only changes the options, which are those of `ColumnParallelLinear`.
     """
-    group_of(None, backend, chunks)  # checks them
+    group_of(None, backend, chunks, compress)  # checks them
     repairs.install("patch")
-    fuse_classes(backend=backend, chunks=chunks, keep_gathered=keep_gathered)
+    fuse_classes(backend=backend, chunks=chunks, compress=compress, keep_gathered=keep_gathered)
 
 
 def fuse_classes(**given: Any) -> None:
@@ -69,6 +73,7 @@ def patch_model(
     lstm: bool = False,
     backend: str | None = None,
     chunks: int | None = None,
+    compress: str | None = None,
     keep_gathered: bool = False,
 ) -> PatchReport:
     """Fuses the parallel linear layers of one model, and says which.
@@ -78,10 +83,10 @@ def patch_model(
     """
     from tp_layers.models.megatron import forwards, linears
 
-    group_of(None, backend, chunks)
+    group_of(None, backend, chunks, compress)
     if lstm:
-        swap_lstms(model, backend=backend, chunks=chunks)
-    options = linears.Options(backend, chunks, keep_gathered)
+        swap_lstms(model, backend=backend, chunks=chunks, compress=compress)
+    options = linears.Options(backend, chunks, compress, keep_gathered)
     for module in model.modules():
         if isinstance(module, forwards.CLASSES) and not forwards.why_unreachable(module):
             forward = forwards.fused_forward(forwards.base_of(module), options)

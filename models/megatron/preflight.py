@@ -32,7 +32,13 @@ class _Args:
         return None
 
 
-_OUR_OPTIONS = ("coc_backend", "coc_keep_gathered", "coc_parallel_num", "coc_fused_kernel")
+_OUR_OPTIONS = (
+    "coc_backend",
+    "coc_compress",
+    "coc_keep_gathered",
+    "coc_parallel_num",
+    "coc_fused_kernel",
+)
 # Flags that fail with the local spec. Then those that fail only if the library is missing too.
 _NEED_TE_LAYERS = (
     *("delay_wgrad_compute", "defer_embedding_wgrad_compute"),

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tp_layers import collectives
-from tp_layers.kernels.comm.group import Group, default_group, group_of
+from tp_layers.kernels.comm.group import Group, default_group
 from tp_layers.kernels.validation import DTYPES
 from tp_layers.models.megatron.linears import Options
 from tp_layers.models.overlay import Overlay
@@ -37,7 +37,7 @@ def replacements(options: Options) -> list[tuple[Any, str, Any]]:
         own = default_group()
         if own is None or (group is not own and ranks(group) != ranks(own)):
             return None
-        return group_of(own, options.backend, options.chunks)
+        return options.on(own)
 
     def all_reduce(
         tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, **extras: Any

@@ -17,7 +17,6 @@ from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_sequence
-from tp_layers.kernels.comm.group import group_of
 from tp_layers.models.megatron.linears import DISPATCHER_COMMUNICATES, NOT_PARALLEL, Options
 from tp_layers.models.megatron.main_grad import MainGrad
 
@@ -61,7 +60,7 @@ def _linear(
     weight, sink = layer.weight, None
     if layer.fuse_wgrad_accumulation:
         sink = MainGrad(weight, overwrite=getattr(weight, "overwrite_main_grad", False))
-    group = group_of(layer.tp_group, options.backend, options.chunks)
+    group = options.on(layer.tp_group)
     features = weight.shape[layer.parallel_mode == "row"] * layer.tp_size  # the sharded size, whole
     plan = Plan(group, layer.sequence_parallel, options.keep_gathered, sink, features)
     output = matmul(x, weight, layer.bias if layer.apply_bias else None, plan)
