@@ -43,6 +43,7 @@ class SequenceParallelLSTM(ShardedModule):
 
     uneven             exchange the shards' lengths when a call has no `seq_len`
     backend, chunks    as in `coc_ops`
+    compress           as in `coc_ops`, for the input and its gradient in the fused projection
     """
 
     def __init__(
@@ -61,10 +62,11 @@ class SequenceParallelLSTM(ShardedModule):
         group: Ranks = None,
         backend: str | None = None,
         chunks: int | None = None,
+        compress: str | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(group_of(group, backend, chunks))
+        super().__init__(group_of(group, backend, chunks, compress))
         self.input_size, self.hidden_size, self.proj_size = input_size, hidden_size, proj_size
         self.num_layers, self.bias, self.bidirectional = num_layers, bias, bidirectional
         self.batch_first, self.dropout = batch_first, dropout
