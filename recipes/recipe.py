@@ -73,6 +73,8 @@ class Recipe:
     """Force a backend."""
     coc_parallel_num: int = 0
     """Chunks for each rank's rows. 0 means automatic."""
+    coc_compress: Literal["off", "int8"] = "off"
+    """int8 rounds what tensor-parallel ranks send each other to 8 bits, for slow links."""
 
     eval_every: int = 250
     """0 means only at the last step."""

@@ -18,6 +18,7 @@ class Runtime(NamedTuple):
     recompute: str = "none"
     backend: str | None = None  # of an LSTM; a transformer's is chosen by the patch
     chunks: int | None = None
+    compress: str | None = None
 
 
 def common_options(model: ModelConfig, runtime: Runtime) -> dict[str, Any]:

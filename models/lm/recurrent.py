@@ -43,6 +43,7 @@ class RecurrentModel(MegatronModule):
             "sequence_parallel": sharded,
             "backend": runtime.backend,
             "chunks": runtime.chunks,
+            "compress": runtime.compress,
             "dtype": runtime.dtype,
         }
         dropout = model.dropout if model.layers > 1 else 0.0

@@ -49,6 +49,8 @@ def train(recipe: Recipe, run: RunFolder, resume: bool) -> int:
     recipe = _resumed(recipe, run) if run.checkpoints() else _resolved(recipe)
     dp = data_parallel_size(recipe, ranks_of_torchrun())
     check_backend(recipe.coc_backend)
+    if recipe.coc_compress != "off" and not recipe.use_coc:
+        raise UserError("--coc-compress needs the fused layers: pass --use-coc")
     if recipe.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UserError("--tensorboard needs the package: pip install tensorboard")
     job = functools.partial(_train_on_rank, recipe, run, resume)

@@ -34,8 +34,9 @@ Carry = dict[int, State]  # an LSTM's state after the previous batch, for each m
 def runtime_of(recipe: Recipe) -> Runtime:
     backend = (recipe.coc_backend or None) if recipe.use_coc else "reference"
     chunks = recipe.coc_parallel_num or None
+    compress = None if recipe.coc_compress == "off" else recipe.coc_compress
     return Runtime(
-        DTYPES[recipe.dtype], recipe.sequence_parallel, recipe.recompute, backend, chunks
+        DTYPES[recipe.dtype], recipe.sequence_parallel, recipe.recompute, backend, chunks, compress
     )
 
 

@@ -37,7 +37,9 @@ class Trainer:
         self.batches = TrainingBatches(training, recipe)
         runtime = runtime_of(recipe)
         if recipe.use_coc:
-            patch_megatron(backend=runtime.backend, chunks=runtime.chunks)
+            patch_megatron(
+                backend=runtime.backend, chunks=runtime.chunks, compress=runtime.compress
+            )
         self._corpus = corpus.fingerprint(tokens)
         if saved := run.checkpoints():
             if (checkpoint := Checkpoint(saved[-1])).index["corpus"] != self._corpus:

@@ -61,6 +61,7 @@ def test_paths_in_a_recipe_start_at_its_folder(tmp_path):
         ("gpt-tiny --steps 0", "steps must be at least 1"),
         ("gpt-tiny --lr nan", "lr must be at least 0"),
         ("gpt-tiny --coc-backend smh", "unknown backend 'smh'"),
+        ("gpt-tiny --coc-compress int8 --no-use-coc", "--coc-compress needs the fused layers"),
         ("gpt-tiny --data nowhere.txt", "nowhere.txt: no such file"),
         ("gpt-tiny --init-from x --model.width 8", "only --model.dropout may be set"),
         ("gpt-tny", "did you mean 'gpt-tiny'"),
