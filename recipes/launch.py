@@ -133,7 +133,8 @@ def _print_if_first(message: str) -> None:
         count = dist.distributed_c10d._get_default_store().add("tp-layers/errors", 1)
     if count == 1:
         print_error(message)
-    time.sleep(0.5)  # this rank may host the store, and its exit makes torchrun end the others
+    if ranks_of_torchrun() != 1:
+        time.sleep(0.5)  # this rank may host the store, and its exit makes torchrun end the others
 
 
 def _local_rank(rank: int, job: Job, ranks: int, device_type: str, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Running the `tp-layers` command: as a user does, or quickly, as ranks that torchrun started."""
 
+import functools
 import json
 import os
 import socket
@@ -9,7 +10,12 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+import torch.distributed as dist
+
 from ranks import CONTEXT
+
+CONTEXT.set_forkserver_preload(["preload", "warm_up"])
 
 COMMAND = [sys.executable, "-P", "-m", "tp_layers"]
 SMALL = "--model.layers 2 --model.width 32 --context 16 --batch 4 --warmup 2 "
@@ -51,10 +57,17 @@ def free_port():
 
 class Job:
     def __init__(self, *parts, ranks=1, prepare=None):
-        """`prepare` is Python source that each rank runs first."""
+        """`prepare` is Python source that each rank runs first.
+
+        With `ranks=None` there is no torchrun: the command starts its own, in a new session.
+        """
         self._folder = tempfile.TemporaryDirectory()
-        shared = words(*parts), ranks, free_port(), self._folder.name, prepare
-        self.processes = [CONTEXT.Process(target=_rank, args=(r, *shared)) for r in range(ranks)]
+        # Hosted here as by torchrun's agent. A rank that came before its host would back off.
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        shared = words(*parts), ranks, self._store.port, self._folder.name, prepare
+        self.processes = [
+            CONTEXT.Process(target=_rank, args=(rank, *shared)) for rank in range(ranks or 1)
+        ]
         for process in self.processes:
             process.start()
 
@@ -66,6 +79,7 @@ class Job:
     def wait(self):
         for process in self.processes:
             process.join()
+        self._store = None
         with self._folder as folder:
             texts = [p.read_text() if p.exists() else "" for p in map(Path(folder).joinpath, "12")]
         return Result(max(process.exitcode for process in self.processes), *texts)
@@ -76,17 +90,23 @@ def run(*parts, **options):
 
 
 def _rank(rank, arguments, ranks, port, folder, prepare):
-    import torch
-
     from tp_layers.recipes.cli import main
+    from tp_layers.recipes.train import watch
 
     for descriptor in (1, 2):
         os.dup2(
             os.open(f"{folder}/{descriptor}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor
         )
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if ranks is None:
+        os.setsid()
+        start = torch.multiprocessing.start_processes
+        torch.multiprocessing.start_processes = functools.partial(start, start_method="fork")
+    else:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
     torch.set_num_threads(1)
+    watch._plot = lambda run: None  # a third of a short job's time; `shell` draws it
     exec(prepare or "", {})
     sys.argv = ["tp-layers", *arguments]
     main()
