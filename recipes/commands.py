@@ -24,12 +24,14 @@ class Train(Recipe):
 @dataclass(frozen=True)
 class _UsesModel:
     model: Positional[str]
-    """A run's folder, one of its checkpoints, or a Hugging Face GPT-2 or Llama."""
+    """A run's folder, one of its checkpoints, or a Hugging Face model's name or folder:
+    GPT-2, Llama, Mistral, Qwen2 or Qwen3."""
     tp: int = 0
     """Tensor-parallel ranks. Default: torchrun's, else 1."""
     tokenizer: str = ""
-    """Default: the model's."""
+    """'bytes', or a Hugging Face tokenizer's name, folder or file. Default: the model's."""
     device: Device = "auto"
+    """auto takes CUDA, else Ascend, else the CPU."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,13 @@ class Generate(_UsesModel):
     """Print a prompt and its continuation."""
 
     prompt: str = ""
+    """The text to continue."""
     tokens: int = 200
+    """The most tokens to generate."""
     temperature: float = 0.8
     """0 is greedy."""
     seed: int = 0
+    """The same seed gives the same text."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,11 @@ class Eval(_UsesModel):
     data: str = ""
     """As for train. Default: the run's held-out text."""
     field: str = "text"
+    """The field or column that holds a record's text or messages."""
     context: int = 0
-    """Default: the run's, or up to 1024."""
+    """Tokens in a sequence. Default: the run's, or up to 1024."""
     batch: int = 4
+    """Sequences to score at once."""
 
 
 @dataclass(frozen=True)
@@ -62,21 +69,24 @@ class Export:
     model: Positional[str]
     """A run's folder, or one of its checkpoints."""
     out: str = ""
-    """Default: export/ in the run's folder."""
+    """A new or empty folder. Default: export/ in the run's folder."""
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the weights. auto is that of the model the run started from, else fp32."""
 
 
 @dataclass(frozen=True)
 class Prepare:
-    """Tokenize text or JSON Lines into Megatron's .bin/.idx."""
+    """Tokenize text, records or conversations into Megatron's .bin/.idx."""
 
     data: Positional[str]
-    """A file, or a folder of them."""
+    """A file, a folder of them, or a pipe."""
     out: str
     """The prefix of the two files."""
     tokenizer: str = "bytes"
     """'bytes', or a Hugging Face tokenizer's name, folder or file."""
     field: str = "text"
-    """The field of JSON Lines records that holds the text."""
+    """The field or column that holds a record's text or messages.
+    '' reads every file as plain text."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,8 @@ class Bench:
         "lstm",
         "step",
     )
+    """What to time: the fused ops, an MLP, an LSTM, a training step, a step over a slowed link,
+    or a transformers Llama."""
     shapes: tuple[str, ...] = ()
     """For one suite. ops: MxKxN; mlp: TOKENSxWIDTHxFFN;
     lstm: STEPSxBATCHxWIDTH; step, link and transformers: CONTEXTxBATCHxWIDTH."""
@@ -113,6 +125,7 @@ class Bench:
     seconds: float = 1.5
     """Time to spend on a case, beyond three rounds."""
     device: Device = "auto"
+    """auto takes CUDA, else Ascend, else the CPU."""
     out: str = "bench"
     """The folder for bench.json and bench.png."""
 
@@ -126,3 +139,4 @@ class Verify:
     backend: str = ""
     """Check only this one, and fail if it is unavailable."""
     device: Device = "auto"
+    """auto takes CUDA, else Ascend, else the CPU."""

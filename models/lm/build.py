@@ -6,8 +6,9 @@ from tp_layers.kernels.comm.group import group_of
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.language_model import Runtime
 from tp_layers.models.lm.recurrent import RecurrentModel
+from tp_layers.models.lm.stored import Source
 from tp_layers.models.lm.transformer import Transformer
-from tp_layers.models.lm.weights import Source, load_weights, random_weights
+from tp_layers.models.lm.weights import load_weights, random_weights
 from tp_layers.models.megatron import repairs
 
 LanguageModel = Transformer | RecurrentModel

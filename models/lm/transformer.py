@@ -1,4 +1,4 @@
-"""GPT-2 and Llama as megatron-core's GPTModel."""
+"""GPT-2, and Llama with its relatives, as megatron-core's GPTModel."""
 
 import functools
 import inspect
@@ -13,7 +13,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tp_layers.models.attention import attend
+from tp_layers.models.attention import attend, attend_in_window
+from tp_layers.models.lm import rotary
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.language_model import (
     Runtime,
@@ -23,6 +24,7 @@ from tp_layers.models.lm.language_model import (
 )
 from tp_layers.models.megatron.attention import dropout_rng
 
+_FIRST_CACHE = 512  # tokens; one for all of a model's positions could take gigabytes
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
     "selective": {"recompute_granularity": "selective"},
@@ -40,12 +42,16 @@ class CausalAttention(nn.Module):
     def __init__(self, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
         self.config = config
+        self.window = 0
+        self.scale: float | None = None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         """[sequence, batch, heads, channels] -> [sequence, batch, heads × channels]"""
         dropout = self.config.attention_dropout if self.training else 0.0
         with dropout_rng(self.config, dropout):
-            return attend(query, key, value, dropout)
+            if self.window:
+                return attend_in_window(query, key, value, self.window, dropout, self.scale)
+            return attend(query, key, value, dropout, scale=self.scale)
 
 
 def _process_groups() -> dict[str, Any]:
@@ -75,13 +81,16 @@ class Transformer(GPTModel):
             gated_linear_unit=llama,
             activation_func=functional.silu if llama else gelu,
             add_bias_linear=model.bias,
+            add_qkv_bias=model.qkv_bias,
+            qk_layernorm=model.qk_norm,
             hidden_dropout=model.dropout,
             attention_dropout=model.dropout,
             gradient_accumulation_fusion=True,
         )
-        spec = get_gpt_layer_local_spec(normalization=config.normalization)
+        spec = get_gpt_layer_local_spec(
+            normalization=config.normalization, qk_layernorm=model.qk_norm
+        )
         spec.submodules.self_attention.submodules.core_attention = CausalAttention
-        scaling = {"rope_scaling": True, "rope_scaling_factor": model.rope_scaling}
         super().__init__(
             config,
             spec,
@@ -91,11 +100,16 @@ class Transformer(GPTModel):
             post_process=parallel_state.is_pipeline_last_stage(),
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="rope" if llama else "learned_absolute",
-            rotary_base=model.rope_base,
-            **(scaling if model.rope_scaling else {}),
             **_process_groups(),
         )
         self.shape = model
+        if llama:
+            rope = self.rotary_pos_emb
+            rope.inv_freq = rotary.frequencies(model).to(rope.inv_freq.device)
+            for layer in self.decoder.layers:
+                attention = layer.self_attention.core_attention
+                attention.window = model.window_of(layer.layer_number - 1)
+                attention.scale = rotary.attention_scale(model)
 
     def forward(self, tokens: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
         """tokens [batch, sequence] -> each token's loss, or without labels the logits."""
@@ -109,9 +123,12 @@ class Transformer(GPTModel):
 
     def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """The logits that follow tokens [length]. `cache` is the previous call's, or None."""
-        window = self.shape.positions
-        if cache is None or len(tokens) > window:  # once the window slides, every position moves
-            cache, tokens = StaticInferenceContext(1, window), tokens[-window:]
+        positions = self.shape.positions
+        # A full cache is built again, larger. Beyond the model's positions that happens for every
+        # token, since dropping the oldest moves all the others.
+        if cache is None or len(tokens) > cache.max_sequence_length:
+            room = min(positions, max(_FIRST_CACHE, 2 * len(tokens)))
+            cache, tokens = StaticInferenceContext(1, room), tokens[-positions:]
         new = tokens[cache.sequence_len_offset :]
         logits = self(new[None], inference_context=cache, runtime_gather_output=True)
         cache.sequence_len_offset += len(new)

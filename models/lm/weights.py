@@ -4,7 +4,7 @@ Checkpoints, Hugging Face models and random initialisation are all cut into shar
 A transformer's names, with N for the layer:
 
     embedding.weight   positions.weight   output.weight   final_norm.*
-    layers.N.{attention_norm, qkv, attention_out, mlp_norm, mlp_in, mlp_out}.*
+    layers.N.{attention_norm, qkv, q_norm, k_norm, attention_out, mlp_norm, mlp_in, mlp_out}.*
 
 qkv's rows go by query group, each holding its query heads, its key and its value. A llama's
 mlp_in is the gate above the up projection. An LSTM's names are embedding.weight, head.*, and
@@ -14,7 +14,7 @@ nn.LSTM's under `lstm.`.
 import math
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +22,10 @@ from torch import Tensor, nn
 
 from tp_layers.kernels.comm.group import Group
 from tp_layers.models.lm.config import ModelConfig
+from tp_layers.models.lm.stored import Source, Stored
 from tp_layers.module import ShardedModule
 from tp_layers.sharding import Sharding
 
-Source = Callable[[str], Tensor]  # a whole tensor by name
 BY_VOCABULARY = ("embedding.weight", "output.weight", "head.weight", "head.bias")
 
 _RENAMED = {
@@ -36,6 +36,8 @@ _RENAMED = {
     "decoder.layers.": "layers.",
     "input_layernorm.": "attention_norm.",
     "self_attention.linear_qkv.": "qkv.",
+    "self_attention.q_layernorm.": "q_norm.",
+    "self_attention.k_layernorm.": "k_norm.",
     "self_attention.linear_proj.": "attention_out.",
     "pre_mlp_layernorm.": "mlp_norm.",
     "mlp.linear_fc1.": "mlp_in.",
@@ -52,14 +54,53 @@ class Shard(NamedTuple):
     parameter: nn.Parameter
     sharding: Sharding  # its whole_shape includes the vocabulary's padding
 
-    def cut(self, whole: Tensor, group: Group) -> Tensor:
-        """This rank's shard of `whole`, whose vocabulary is padded first if need be."""
-        padded = self.sharding.whole_shape
-        if self.name in BY_VOCABULARY and len(whole) < padded[0]:
-            whole = torch.cat([whole, whole.new_zeros(padded[0] - len(whole), *whole.shape[1:])])
-        if whole.shape != padded:
-            raise ShapeError(f"{self.name} has shape {list(whole.shape)}, not {list(padded)}")
-        return self.sharding.shard(whole, group)
+    def cut(self, whole: Stored, group: Group) -> Tensor:
+        """A copy of this rank's shard, for which no more of `whole` is read.
+
+        A vocabulary may come with any padding, and gets this layout's.
+        """
+        shape, dim, blocks = self.sharding
+        is_padded = self.name in BY_VOCABULARY
+        if len(whole.shape) != len(shape) or whole.shape[is_padded:] != shape[is_padded:]:
+            raise ShapeError(f"{self.name} has shape {list(whole.shape)}, not {list(shape)}")
+        if dim is None:
+            return whole.narrow(0, 0, shape[0]).clone()
+        block = shape[dim] // blocks
+        own = group.own(block)
+        length = own.stop - own.start
+        if is_padded:
+            first, end = (min(row, whole.shape[0]) for row in (own.start, own.stop))
+            rows = whole.narrow(0, first, end - first)
+            return torch.cat([rows, rows.new_zeros(length - len(rows), *shape[1:])])
+        starts = range(own.start, own.start + blocks * block, block)
+        return torch.cat([whole.narrow(dim, start, length) for start in starts], dim)
+
+
+def shapes_of(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """A transformer's unsharded tensors, without building it."""
+    width, is_gpt = config.width, config.kind == "gpt"
+    queries, keys = config.heads * config.channels, config.query_groups * config.channels
+
+    def module(name: str, *shape: int, bias: bool = False) -> list[tuple[str, tuple[int, ...]]]:
+        return [(f"{name}.weight", shape), *[(f"{name}.bias", shape[:1])] * bias]
+
+    yield from module("embedding", config.vocab_size, width)
+    if is_gpt:
+        yield from module("positions", config.positions, width)
+    for layer in (f"layers.{number}" for number in range(config.layers)):
+        bias, inner = config.bias, config.ffn if is_gpt else 2 * config.ffn
+        yield from module(f"{layer}.attention_norm", width, bias=is_gpt)
+        yield from module(f"{layer}.qkv", queries + 2 * keys, width, bias=bias or config.qkv_bias)
+        if config.qk_norm:
+            yield from module(f"{layer}.q_norm", config.channels)
+            yield from module(f"{layer}.k_norm", config.channels)
+        yield from module(f"{layer}.attention_out", width, queries, bias=bias)
+        yield from module(f"{layer}.mlp_norm", width, bias=is_gpt)
+        yield from module(f"{layer}.mlp_in", inner, width, bias=bias)
+        yield from module(f"{layer}.mlp_out", width, config.ffn, bias=bias)
+    yield from module("final_norm", width, bias=is_gpt)
+    if not config.tied:
+        yield from module("output", config.vocab_size, width)
 
 
 def shards_of(model: Any, group: Group) -> list[Shard]:
@@ -93,7 +134,11 @@ def _stable_name(model: Any, name: str) -> str:
 @torch.no_grad()
 def load_weights(model: Any, group: Group, source: Source) -> None:
     for shard in shards_of(model, group):
-        shard.parameter.copy_(shard.cut(source(shard.name), group))
+        whole, needed = source(shard.name), model.shape.vocab_size
+        own = shard.cut(whole, group)
+        if shard.name in BY_VOCABULARY and whole.shape[0] < needed:
+            raise ShapeError(f"{shard.name} has {whole.shape[0]} rows for {needed} tokens")
+        shard.parameter.copy_(own)
 
 
 def random_weights(model: Any, group: Group, seed: int) -> Source:

@@ -4,14 +4,15 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tp_layers.models.lm import huggingface
 from tp_layers.models.lm.config import ModelConfig
-from tp_layers.models.lm.weights import BY_VOCABULARY, Source
-from tp_layers.recipes.checkpoint.shards import INDEX, Checkpoint, read_tensor
-from tp_layers.recipes.data.hub import find_file, read_json
+from tp_layers.models.lm.stored import Source
+from tp_layers.models.lm.weights import BY_VOCABULARY
+from tp_layers.recipes.checkpoint.origin import Origin, load_origin
+from tp_layers.recipes.checkpoint.pretrained import open_pretrained, pretrained_weights
+from tp_layers.recipes.checkpoint.shards import INDEX, Checkpoint
+from tp_layers.recipes.data.tokenizer import load_tokenizer
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.recipe import from_table
 from tp_layers.recipes.run_folder import RunFolder
@@ -22,17 +23,28 @@ class SavedModel:
     name: str
     config: ModelConfig
     tokenizer: str
+    origin: Origin
     run: RunFolder | None = None
     checkpoint: Checkpoint | None = None
 
     def weights(self) -> Source:
         if self.checkpoint is None:
-            return huggingface.source_from(self.config, _their_tensors(self.name))
+            return pretrained_weights(self.name, self.config)
         return functools.partial(read_whole, self.checkpoint, self.config, "weight")
+
+    def origin_for(self, tokenizer: str) -> Origin:
+        """Without the special tokens' ids, if that tokenizer has another vocabulary."""
+        if tokenizer == self.tokenizer:
+            return self.origin
+        given = load_tokenizer(tokenizer).fingerprint
+        try:
+            own = load_tokenizer(self.tokenizer).fingerprint
+        except UserError:  # the model came without one
+            own = given
+        return self.origin if own == given else self.origin.without_tokens()
 
 
 def open_model(name: str) -> SavedModel:
-    """Reads no weights yet."""
     path = Path(name)
     if (path / INDEX).is_file():
         return _from_checkpoint(name, path, RunFolder(path.resolve().parent.parent))
@@ -40,12 +52,8 @@ def open_model(name: str) -> SavedModel:
         if not run.checkpoints():
             raise UserError(f"the run {name} has no checkpoint yet")
         return _from_checkpoint(name, run.checkpoints()[-1], run)
-    if (file := find_file(name, "config.json")) is None:
-        raise UserError(f"{name} is neither a run nor a Hugging Face model: it has no config.json")
-    try:
-        return SavedModel(name, huggingface.config_from(read_json(file)), tokenizer=name)
-    except ValueError as error:
-        raise UserError(f"{name}: {error}") from None
+    config, origin = open_pretrained(name)
+    return SavedModel(name, config, name, origin)
 
 
 def read_whole(checkpoint: Checkpoint, config: ModelConfig, role: str, name: str) -> Tensor:
@@ -56,30 +64,5 @@ def read_whole(checkpoint: Checkpoint, config: ModelConfig, role: str, name: str
 
 def _from_checkpoint(name: str, folder: Path, run: RunFolder) -> SavedModel:
     checkpoint = Checkpoint(folder)
-    config = from_table(ModelConfig, checkpoint.index["model"])
-    return SavedModel(name, config, str(folder), run if run.is_run() else None, checkpoint)
-
-
-def _their_tensors(model: str) -> Source:
-    if single := find_file(model, "model.safetensors"):
-        try:
-            with safe_open(single, "pt") as tensors:
-                files = dict.fromkeys(tensors.keys(), single.name)
-        except SafetensorError as error:
-            raise UserError(f"{single} is damaged: {error}") from None
-    elif index := find_file(model, "model.safetensors.index.json"):
-        files = read_json(index)["weight_map"]
-    else:
-        raise UserError(f"{model} has no safetensors weights; pickled ones could run code")
-    located = functools.cache(lambda name: find_file(model, Path(name).name))
-
-    def read(key: str) -> Tensor:
-        # GPT-2's own files leave out the outer module's name.
-        stored = key if key in files else key.partition(".")[2]
-        if stored not in files:
-            raise UserError(f"{model} has no tensor {key}")
-        if (file := located(files[stored])) is None:
-            raise UserError(f"{model}: the shard {files[stored]} is missing")
-        return read_tensor(file, stored)
-
-    return read
+    config, origin = from_table(ModelConfig, checkpoint.index["model"]), load_origin(folder)
+    return SavedModel(name, config, str(folder), origin, run if run.is_run() else None, checkpoint)

@@ -38,6 +38,8 @@ def read_json(path: Path, format: int | None = None) -> dict[str, Any]:
         value = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object")
     if format is not None and value.get("format") != format:

@@ -133,6 +133,8 @@ def _begin(recipe: Recipe, run: RunFolder) -> None:
     run.save_recipe(to_toml(recipe))
     tokenizer = load_tokenizer(recipe.tokenizer)
     tokenizer.save(run.tokenizer)
+    if recipe.init_from:
+        open_model(recipe.init_from).origin_for(recipe.tokenizer).save(run.tokenizer)
     if (prefix := indexed_prefix(recipe.data)) is None:
         corpus.prepare(recipe.data, run.tokens, tokenizer, recipe.field)
     elif Path(prefix) != Path(run.tokens).resolve():

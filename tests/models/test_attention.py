@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tp_layers.models.attention import attend
+from tp_layers.models.attention import attend, attend_in_window
 
 
 def saved_bytes(length, dropout, value_channels):
@@ -33,3 +33,20 @@ def test_new_queries_see_all_that_is_cached():
     q, k, v = torch.randn(3, 7, 2, 2, 4)
     for new in (1, 3):
         torch.testing.assert_close(attend(q[-new:], k, v), attend(q, k, v)[-new:])
+
+
+@pytest.mark.parametrize(
+    "queries, keys, window, dropout",
+    [(600, 600, 7, 0), (700, 700, 300, 1e-30), (9, 9, 9, 0), (1, 9, 4, 0), (258, 300, 60, 0)],
+)
+def test_a_window_by_blocks_equals_one_mask(queries, keys, window, dropout):
+    q = torch.randn(queries, 1, 4, 4, requires_grad=True)
+    k, v = (torch.randn(keys, 1, 2, 4, requires_grad=True) for _ in "kv")
+    behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    outputs = (
+        attend_in_window(q, k, v, window, dropout),
+        attend(q, k, v, visible=(behind >= 0) & (behind < window)),
+    )
+    torch.testing.assert_close(
+        *((y, torch.autograd.grad(y.square().sum(), (q, k, v))) for y in outputs), atol=1e-4, rtol=0
+    )

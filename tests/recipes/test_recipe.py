@@ -53,7 +53,7 @@ def test_paths_in_a_recipe_start_at_its_folder(tmp_path):
     "line, message",
     [
         ("gpt-tiny --tp 3", "model.heads (4) must divide by tp (3)"),
-        ("llama-tiny --tp 4", "model.kv_heads (2) must divide by tp (4)"),
+        ("llama-tiny --model.kv-heads 3", "model.heads (4) must divide by model.kv_heads (3)"),
         ("gpt-tiny --pp 3", "model.layers (4) must divide by pp (3)"),
         ("lstm-tiny --pp 2", "an LSTM has no pipeline stages"),
         ("gpt-tiny --dp 5", "batch (12) must divide by dp"),

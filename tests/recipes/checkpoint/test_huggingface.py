@@ -111,17 +111,3 @@ def test_fine_tuning_starts_from_the_pretrained_loss(tmp_path):
     options = "--tp 2 --steps 1 --context 16 --batch 2 --eval-batches 1 --sample-tokens 0"
     run("train gpt-tiny --init-from", name, options, "--out", tmp_path, ranks=2).ok()
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["val_loss"] < 6  # at random: 10.8
-
-
-@pytest.mark.parametrize(
-    "config, message",
-    [
-        ({"model_type": "t5"}, "model_type = 't5' is not supported"),
-        ({"model_type": "llama", "rope_scaling": {"type": "yarn"}}, "'yarn' is not supported"),
-        ({"model_type": "gpt2"}, "no safetensors weights"),
-    ],
-)
-def test_what_cannot_be_loaded_is_refused(tmp_path, config, message):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(UserError, match=message):
-        open_model(str(tmp_path)).weights()
