@@ -32,6 +32,8 @@ class _UsesModel:
     """'bytes', or a Hugging Face tokenizer's name, folder or file. Default: the model's."""
     device: Device = "auto"
     """auto takes CUDA, else Ascend, else the CPU."""
+    coc_compress: Literal["off", "int8"] = "off"
+    """Round activations to 8 bits while they travel between ranks, for slow links."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,11 @@ class Bench:
     """Force a backend."""
     coc_parallel_num: int = 0
     """Chunks for each rank's rows. 0 means automatic."""
+    coc_compress: Literal["off", "int8"] = "off"
+    """Time ours with 8 bits on the wire. The variant `exact` is then ours without."""
+    busy: float = 0.5
+    """The link suite limits the link until an exact step's bytes take this many times its
+    computation."""
     seconds: float = 1.5
     """Time to spend on a case, beyond three rounds."""
     device: Device = "auto"
@@ -138,5 +145,7 @@ class Verify:
     """Ranks. Default: torchrun's, else 2, or 1 with a single NPU. Ranks may share a GPU."""
     backend: str = ""
     """Check only this one, and fail if it is unavailable."""
+    coc_compress: Literal["off", "int8"] = "off"
+    """Check only the compressed calls. They are among the checks in any case."""
     device: Device = "auto"
     """auto takes CUDA, else Ascend, else the CPU."""

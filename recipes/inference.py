@@ -44,7 +44,7 @@ def _launch(job: Callable[..., None], command: Generate | Eval) -> int:
     return launch(functools.partial(job, command, saved), tp, command.device)
 
 
-def load_model(saved: SavedModel, device: torch.device) -> Any:
+def load_model(saved: SavedModel, device: torch.device, coc_compress: str = "off") -> Any:
     """On all ranks, in fp32 on a CPU and in bf16 elsewhere."""
     start_megatron(device, dist.get_world_size())
     from tp_layers.models.lm.build import build_model
@@ -52,18 +52,17 @@ def load_model(saved: SavedModel, device: torch.device) -> Any:
     from tp_layers.models.megatron.patch import patch_megatron
 
     logging.getLogger("tp_layers").setLevel(logging.WARNING)
-    patch_megatron()
+    compress = None if coc_compress == "off" else coc_compress
+    patch_megatron(compress=compress)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    model = build_model(
-        saved.config, Runtime(dtype, sequence_parallel=False), device, saved.weights()
-    )
-    return model.eval()
+    runtime = Runtime(dtype, sequence_parallel=False, compress=compress)
+    return build_model(saved.config, runtime, device, saved.weights()).eval()
 
 
 def _generate_on_rank(command: Generate, saved: SavedModel, device: torch.device) -> None:
     tokenizer = tokenizer_for(command.tokenizer or saved.tokenizer, saved.config.vocab_size)
     options = command.prompt, command.tokens, command.temperature, command.seed
-    text = continue_text(load_model(saved, device), tokenizer, *options)
+    text = continue_text(load_model(saved, device, command.coc_compress), tokenizer, *options)
     if dist.get_rank() == 0:
         print(text)
 
@@ -76,7 +75,7 @@ def _evaluate_on_rank(command: Eval, saved: SavedModel, device: torch.device) ->
             f"--context {context} exceeds the model's {saved.config.positions} positions"
         )
     tokenizer = tokenizer_for(command.tokenizer or saved.tokenizer, saved.config.vocab_size)
-    model = load_model(saved, device)
+    model = load_model(saved, device, command.coc_compress)
     from tp_layers.recipes.data import corpus
     from tp_layers.recipes.train import engine
 
