@@ -4,8 +4,10 @@ import functools
 import json
 import logging
 import math
+import sys
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,8 @@ import torch.distributed as dist
 
 from tp_layers.recipes.checkpoint.saved_model import SavedModel, open_model
 from tp_layers.recipes.commands import Eval, Generate
-from tp_layers.recipes.data.batches import evaluation_batches, split_corpus
-from tp_layers.recipes.data.documents import indexed_prefix, tokens_of_run
+from tp_layers.recipes.data.prefixes import indexed_prefix, tokens_of_run
+from tp_layers.recipes.data.sources import list_files
 from tp_layers.recipes.data.tokenizer import tokenizer_for
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import launch, ranks_of_torchrun
@@ -34,6 +36,8 @@ def generate(command: Generate) -> int:
 def evaluate(command: Eval) -> int:
     if command.batch < 1 or command.context < 0:
         raise UserError("--batch and --context must be positive")
+    if command.data and indexed_prefix(command.data) is None:
+        list_files(Path(command.data), command.field)
     return _launch(_evaluate_on_rank, command)
 
 
@@ -83,17 +87,17 @@ def _evaluate_on_rank(command: Eval, saved: SavedModel, device: torch.device) ->
         if command.data:
             if (prefix := indexed_prefix(command.data)) is None:
                 corpus.prepare(command.data, prefix := f"{folder}/tokens", tokenizer, command.field)
-            tokens = corpus.open_tokens(prefix, tokenizer)
+            data = corpus.open_corpus(prefix, tokenizer)
         elif recipe and saved.run:
-            whole = corpus.open_tokens(tokens_of_run(saved.run, recipe.data), tokenizer)
-            tokens = split_corpus(whole, recipe)[1]
+            whole = corpus.open_corpus(tokens_of_run(saved.run, recipe.data), tokenizer)
+            data = whole.split(recipe)[1]
         else:
             raise UserError("only a run has held-out text: pass --data")
-        if len(tokens) < 2:
-            raise UserError(f"{command.data} is too short: it takes two tokens to predict one")
-        lanes = min(command.batch, math.ceil((len(tokens) - 1) / context))
-        loss, labels = engine.evaluate(model, evaluation_batches(tokens, lanes, context), 0)
-        bits_per_byte = loss * labels / math.log(2) / max(1, tokenizer.count_bytes(tokens[1:]))
+        lanes = min(command.batch, data.count_sequences(context))
+        if dist.get_rank() == 0 and (note := data.note(context)):
+            print(note, file=sys.stderr)
+        loss, labels = engine.evaluate(model, data.evaluation_batches(lanes, context), 0)
+        bits_per_byte = loss * labels / math.log(2) / max(1, data.count_bytes(tokenizer, context))
     if dist.get_rank() == 0:
         scores = {
             "loss": loss,

@@ -25,7 +25,7 @@ from tp_layers.recipes.train.engine import Engine
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def save_state(engine: Engine, step: int, corpus: list[int], run: RunFolder) -> None:
+def save_state(engine: Engine, step: int, corpus: str, run: RunFolder) -> None:
     group, parts = group_of(None), {}
     for name, parameter, sharding in shards_of(engine.model, group):
         # The last stage's copy of a tied embedding is the first stage's.

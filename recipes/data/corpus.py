@@ -1,123 +1,210 @@
-"""Tokens on disk, in Megatron's .bin/.idx format."""
+"""Tokens on disk, in Megatron's .bin/.idx format, with a description of what made them."""
 
 import json
 import os
+import shutil
 import struct
 import sys
 import zlib
-from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+import torch.distributed as dist
+import xxhash
+from megatron.core.datasets.indexed_dataset import IndexedDataset
 from tqdm import tqdm
 
-from tp_layers.recipes.data.documents import Piece, list_files, read_pieces
-from tp_layers.recipes.data.hub import read_json
+from tp_layers.recipes.data.batches import Conversations, Corpus, Text, check_ids
+from tp_layers.recipes.data.documents import Document, read_documents
+from tp_layers.recipes.data.formats import refuse_lfs_pointer
+from tp_layers.recipes.data.prefixes import (
+    DESCRIPTION,
+    MASK,
+    files_of_prefix,
+    locked_draft,
+    publish,
+)
+from tp_layers.recipes.data.sources import Listing, list_files
 from tp_layers.recipes.data.tokenizer import Tokenizer
+from tp_layers.recipes.data.tokenizing import write_tokens
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.json_files import check_types, read_json
 
-FORMAT = 1
-_DESCRIPTION = ".tp-layers.json"  # beside the pair, to say what made it
-_BATCH_CHARACTERS = 1 << 20
+FORMAT = 2
+_KEYS: dict[int, dict[str, Any]] = {  # of a description, by its format
+    1: {"tokens": int, "tokenizer": str},
+    2: {"tokens": int, "tokenizer": str, "chat": bool, "digest": str},
+}
 
 
-def prepare(data: str, prefix: str, tokenizer: Tokenizer, field: str) -> int:
-    """Writes prefix.bin and prefix.idx, and returns the number of tokens."""
-    files = list_files(Path(data)) if data else []
-    Path(prefix).parent.mkdir(parents=True, exist_ok=True)
-    size = sum(file.stat().st_size for file in files)
-    partial = {suffix: Path(f"{prefix}{suffix}.partial") for suffix in (".bin", ".idx")}
-    try:
-        with tqdm(
-            total=size,
-            unit="B",
-            unit_scale=True,
-            desc="tokenizing",
-            delay=1,
-            mininterval=0.2 if sys.stderr.isatty() else 10,
-        ) as bar:
-            pieces = (piece for file in files for piece in read_pieces(file, field, bar.update))
-            count = _write(pieces if data else _python_help(), tokenizer, *partial.values())
+def prepare(data: str, prefix: str, tokenizer: Tokenizer, field: str, replace: bool = True) -> int:
+    """Returns the number of tokens. `replace` allows for an earlier corpus of ours at `prefix`."""
+    with locked_draft(prefix) as draft:
+        _check_free(prefix, replace)
+        if data and Path(data).is_fifo():
+            listing, count = _write_pipe(Path(data), draft, tokenizer, field)
+        elif data:
+            listing, count = _write_files(Path(data), draft, tokenizer, field)
+        else:
+            listing, count = Listing(Path(), [], {}), write_tokens(_help(), tokenizer, draft)
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            sys.stderr.writelines(f"{line}\n" for line in listing.report())
         if not count:
             raise UserError(f"{data} holds no text")
-        description = {"format": FORMAT, "tokens": count, "tokenizer": tokenizer.fingerprint}
-        Path(prefix + _DESCRIPTION).write_text(json.dumps(description))
-        for suffix, path in partial.items():  # the index last: it marks the pair as whole
-            path.replace(prefix + suffix)
-    finally:
-        for path in partial.values():
-            path.unlink(missing_ok=True)
+        chat = os.path.exists(draft + MASK)
+        description = {
+            "format": FORMAT,
+            "tokens": count,
+            "tokenizer": tokenizer.fingerprint,
+            "chat": chat,
+            "digest": _digest(draft, _open(draft, chat)),
+            "read": {listing.name(source.path): source.format for source in listing.sources},
+            "skipped": {listing.name(path): reason for path, reason in listing.skipped.items()},
+        }
+        Path(draft + DESCRIPTION).write_text(json.dumps(description, indent=1))
+        _check_free(prefix, replace)  # hours may have passed
+        publish(draft, prefix)
     return count
 
 
-def open_tokens(prefix: str, tokenizer: Tokenizer) -> np.ndarray:
-    """All tokens, end to end, mapped into memory."""
-    for suffix in (".bin", ".idx"):
-        if not os.path.isfile(prefix + suffix):
-            raise UserError(f"{prefix}{suffix} is missing")
-    described = Path(prefix + _DESCRIPTION)  # absent if Megatron's own tools made the pair
-    if described.is_file() and read_json(described, FORMAT)["tokenizer"] != tokenizer.fingerprint:
+def open_corpus(prefix: str, tokenizer: Tokenizer) -> Corpus:
+    """Maps the tokens into memory, and reads none of them yet."""
+    corpus, description = _open_described(prefix)
+    # Format 1 knew a tokenizer by its tokenizer.json alone.
+    older = [tokenizer.file_fingerprint] if description.get("format") == 1 else []
+    if description and description["tokenizer"] not in [tokenizer.fingerprint, *older]:
         raise UserError(f"{prefix} was prepared with another tokenizer; pass it as --tokenizer")
-    try:
-        index = IndexedDataset(prefix, mmap=False).index
-        count = int(index.sequence_lengths.sum(dtype=np.int64))
-    except (AssertionError, KeyError, ValueError, struct.error) as error:
-        raise UserError(f"{prefix}.idx is damaged, or is not a Megatron index ({error})") from None
-    expected, size = count * np.dtype(index.dtype).itemsize, os.path.getsize(f"{prefix}.bin")
-    if size != expected or not size:
-        raise UserError(f"{prefix}.bin has {size} bytes, but its index describes {expected}")
-    return np.memmap(f"{prefix}.bin", index.dtype, "r")
+    return corpus
 
 
-def fingerprint(tokens: np.ndarray) -> list[int]:
-    """Enough to notice another corpus, without reading all of this one."""
+def digest(prefix: str) -> str:
+    """Of all that training reads. Refuses a corpus that has changed since it was prepared."""
+    corpus, description = _open_described(prefix)
+    found = _digest(prefix, corpus)
+    if description.get("digest", found) != found:
+        raise UserError(f"{prefix} has changed since it was prepared, or is damaged")
+    return found
+
+
+def matches(prefix: str, stored: object) -> bool:
+    """`stored` is a digest, or what a format-1 checkpoint has: a count and a sample's checksum."""
+    found = digest(prefix)
+    if isinstance(stored, str):
+        return stored == found
+    tokens = _open_described(prefix)[0].tokens
     sample = tokens[:: max(1, len(tokens) // 4096)].astype("<i8")
-    return [len(tokens), zlib.crc32(sample.tobytes())]
+    return stored == [len(tokens), zlib.crc32(sample.tobytes())]
 
 
-def _python_help() -> Iterator[Piece]:
+def _check_free(prefix: str, replace: bool) -> None:
+    try:
+        is_ours = bool(_read_description(prefix))
+    except UserError:
+        is_ours = False
+    if is_ours and (replace or not os.path.lexists(f"{prefix}.idx")):  # without one, unfinished
+        return
+    for path in reversed(files_of_prefix(prefix)):
+        if os.path.lexists(path):
+            raise UserError(f"{path} exists: remove it, or pass another --out")
+
+
+def _write_files(data: Path, draft: str, tokenizer: Tokenizer, field: str) -> tuple[Listing, int]:
+    listing = list_files(data, field)
+    with tqdm(
+        total=sum(source.path.stat().st_size for source in listing.sources),
+        unit="B",
+        unit_scale=True,
+        desc="tokenizing",
+        delay=1,
+        mininterval=0.2 if sys.stderr.isatty() else 10,
+    ) as bar:
+        documents = (d for s in listing.sources for d in read_documents(s, field, bar.update))
+        return listing, write_tokens(documents, tokenizer, draft)
+
+
+def _write_pipe(pipe: Path, draft: str, tokenizer: Tokenizer, field: str) -> tuple[Listing, int]:
+    """From a copy, since telling a format reads a file's start twice, and Parquet seeks."""
+    copy = Path(draft).with_name("pipe") / pipe.name
+    copy.parent.mkdir()
+    with pipe.open("rb") as source, copy.open("wb") as target:
+        shutil.copyfileobj(source, target)
+    try:
+        return _write_files(copy, draft, tokenizer, field)
+    except UserError as error:
+        raise UserError(str(error).replace(str(copy), str(pipe))) from None
+
+
+def _help() -> Iterator[Document]:
     from pydoc_data.topics import topics
 
-    yield Piece("\n".join(dict.fromkeys(topics[name] for name in sorted(topics))), True)
+    text = "\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))
+    yield Document("Python's help texts", [text])
 
 
-def _write(pieces: Iterable[Piece], tokenizer: Tokenizer, bin_path: Path, index_path: Path) -> int:
-    dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.int32
-    builder = IndexedDatasetBuilder(str(bin_path), dtype)
-    builder.sequence_lengths, builder.document_indices = array("i"), array("q", [0])  # not lists
-    count = 0
-    with builder.data_file:
-        for batch in _batches(pieces):
-            texts = [p.text if p.starts_document else tokenizer.continuing(p.text) for p in batch]
-            for piece, ids in zip(batch, tokenizer.encode(texts), strict=True):
-                start = tokenizer.start if piece.starts_document else []
-                end = _ending(piece, tokenizer)
-                tokens = np.concatenate([start, ids, end], dtype=np.int32, casting="unsafe")
-                builder.add_item(torch.from_numpy(tokens))
-                count += len(tokens)
-                if piece.ends_document:
-                    builder.end_document()
-        builder.finalize(str(index_path))
-    return count
+def _read_description(prefix: str) -> dict[str, Any]:
+    if not (path := Path(prefix + DESCRIPTION)).is_file():
+        return {}
+    description = read_json(path, *_KEYS)
+    check_types(description, _KEYS[description["format"]], path)
+    return description
 
 
-def _ending(piece: Piece, tokenizer: Tokenizer) -> list[int]:
-    if not piece.ends_document:
-        return []
-    if tokenizer.end is not None:
-        return [tokenizer.end]
-    return tokenizer.encode(["\n"])[0].tolist() if piece.is_record else []
+def _open_described(prefix: str) -> tuple[Corpus, dict[str, Any]]:
+    description = _read_description(prefix)
+    if not description and os.path.exists(prefix + MASK):
+        raise UserError(f"{prefix}{DESCRIPTION} is missing, which these conversations need")
+    corpus = _open(prefix, description.get("chat", False))
+    if description and description["tokens"] != len(corpus.tokens):
+        raise UserError(
+            f"{prefix} has changed since it was prepared: "
+            f"it has {len(corpus.tokens)} tokens, and had {description['tokens']}"
+        )
+    return corpus, description
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, characters = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece.text)
-        if characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    yield batch
+def _open(prefix: str, chat: bool) -> Corpus:
+    for suffix in (".bin", ".idx", MASK) if chat else (".bin", ".idx"):
+        if not os.path.isfile(prefix + suffix):
+            raise UserError(f"{prefix}{suffix} is missing")
+    try:
+        index = IndexedDataset(prefix, mmap=False).index
+        lengths = np.array(index.sequence_lengths) if chat else None
+        count = int(index.sequence_lengths.sum(dtype=np.int64))
+    except (AssertionError, KeyError, OverflowError, ValueError, struct.error) as error:
+        _refuse_pointer(f"{prefix}.idx")
+        raise UserError(f"{prefix}.idx is damaged, or is not a Megatron index ({error})") from None
+    if (dtype := np.dtype(index.dtype)).kind not in "iu":
+        raise UserError(f"{prefix}.bin holds {dtype} values, not token ids")
+    expected, size = count * dtype.itemsize, os.path.getsize(f"{prefix}.bin")
+    if size != expected or not size:
+        _refuse_pointer(f"{prefix}.bin")
+        raise UserError(f"{prefix}.bin has {size} bytes, but its index describes {expected}")
+    tokens = np.memmap(f"{prefix}.bin", dtype, "r")
+    if lengths is None:
+        return Text(tokens)
+    edges = np.fromfile(prefix + MASK, "<i8")
+    if not len(edges) or len(edges) % 2 or (np.diff(edges, prepend=0, append=count) < 0).any():
+        raise UserError(f"{prefix}{MASK} is damaged")
+    stops = lengths.cumsum(dtype=np.int64)
+    return Conversations(tokens, np.stack([stops - lengths, stops], 1), edges.reshape(-1, 2))
+
+
+def _refuse_pointer(path: str) -> None:
+    with open(path, "rb") as file:
+        refuse_lfs_pointer(Path(path), file.read(1024).decode("latin-1"))
+
+
+def _digest(prefix: str, corpus: Corpus) -> str:
+    """XXH3 is as fast as a disk. It is for accidents and edits, not for forgery."""
+    dtype = corpus.tokens.dtype
+    hashed = xxhash.xxh3_128(dtype.name.encode())
+    with open(f"{prefix}.bin", "rb") as file:  # not the map, whose pages would count as ours
+        while block := file.read(1 << 20):
+            check_ids(np.frombuffer(block, dtype))
+            hashed.update(block)
+    if isinstance(corpus, Conversations):
+        for table in (corpus.bounds, corpus.turns):
+            hashed.update(table.astype("<i8").tobytes())
+    return f"xxh3-128:{hashed.hexdigest()}"

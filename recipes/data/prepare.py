@@ -11,15 +11,16 @@ from tp_layers.recipes.launch import quiet_megatron
 
 def prepare(command: Prepare) -> int:
     prefix = command.out.removesuffix(".bin").removesuffix(".idx")
-    for file in (f"{prefix}.bin", f"{prefix}.idx"):
-        if os.path.exists(file):
-            raise UserError(f"{file} exists: remove it, or pass another --out")
     if not command.data:
         raise UserError("name the file or folder to prepare")
+    if os.path.basename(prefix) in ("", ".", ".."):
+        example = os.path.join(prefix, "tokens")
+        raise UserError(f"--out is the start of the files' names, such as {example}")
     quiet_megatron()
     prepare_megatron(best_device_type())
     from tp_layers.recipes.data import corpus
 
-    count = corpus.prepare(command.data, prefix, load_tokenizer(command.tokenizer), command.field)
+    tokenizer = load_tokenizer(command.tokenizer)
+    count = corpus.prepare(command.data, prefix, tokenizer, command.field, replace=False)
     print(f"wrote {count:,} tokens to {prefix}.bin and {prefix}.idx")
     return 0

@@ -1,70 +1,106 @@
 """Bytes, or any Hugging Face tokenizer, behind one interface."""
 
-import hashlib
-import json
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from tp_layers.recipes.data.hub import find_file, read_json
-from tp_layers.recipes.data.text_files import read_text
+from tp_layers.recipes.data import tokenizer_files
+from tp_layers.recipes.data.chat_template import ChatTemplate
+from tp_layers.recipes.data.conversations import Message
 from tp_layers.recipes.errors import UserError
 
 _USUAL_ENDINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
 class Tokenizer:
-    def __init__(self, inner: Any, settings: dict[str, Any]) -> None:
-        """`settings` is a tokenizer_config.json."""
+    def __init__(self, inner: Any, settings: tokenizer_files.Settings) -> None:
         inner.no_truncation()
         inner.no_padding()
-        self._inner = inner
-        self.vocab_size: int = max(inner.get_vocab().values()) + 1
-        named = settings.get("eos_token")
-        endings = [named["content"] if isinstance(named, dict) else named, *_USUAL_ENDINGS]
-        ids = (inner.token_to_id(token) for token in endings if token)
-        self.end: int | None = next((id for id in ids if id is not None), None)
+        inner.encode_special_tokens = settings.get("split_special_tokens") is True
+        self._inner, self._settings = inner, dict(settings)
+        if not (vocabulary := inner.get_vocab()):
+            raise UserError("the tokenizer has no tokens")
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.is_bytes = self.vocab_size == 256 and vocabulary == _byte_vocabulary()
+        self._named = _named_tokens(settings)
+        endings = (self._named.get("eos_token"), *_USUAL_ENDINGS)
+        if ending := next((token for token in endings if token in vocabulary), None):
+            self._named["eos_token"] = self._settings["eos_token"] = ending
+        self.end: int | None = vocabulary.get(ending)
+        self.bos: int | None = vocabulary.get(self._named.get("bos_token"))
+        self.pad: int | None = vocabulary.get(self._named.get("pad_token"))
         # What the model expects at the start of a text, such as Llama's BOS.
         probe = inner.encode("a")
         self.start: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
-        self._settings = {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
-        if self.end is not None:
-            self._settings.setdefault("eos_token", inner.id_to_token(self.end))
-        self._is_bytes = self.vocab_size == 256 and inner.get_vocab() == _byte_vocabulary()
-        whole, first, spaced, bare = (ids.tolist() for ids in self.encode(["a b", "a", " b", "b"]))
-        self._prepends_space = whole != first + spaced and whole == first + bare
 
     @property
     def fingerprint(self) -> str:
-        vocabulary = json.dumps(self._inner.get_vocab(), sort_keys=True)
-        return hashlib.sha256(vocabulary.encode()).hexdigest()
+        return tokenizer_files.vocabulary_hash(self._inner)
+
+    @property
+    def file_fingerprint(self) -> str | None:
+        """Without the tokens that other files add to tokenizer.json, if they add any."""
+        return self._settings.get(tokenizer_files.FILE_VOCABULARY)
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        if self._is_bytes:
+        if self.is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def continuing(self, text: str) -> str:
-        """A later piece of a text, without the space that Llama 2's kind would prepend again."""
-        return text.removeprefix(" ") if self._prepends_space else text
+    def token_starts(self, text: str) -> list[int]:
+        """For each of the text's tokens, the character where it starts."""
+        return [start for start, _ in self._inner.encode(text, add_special_tokens=False).offsets]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids))
 
+    def decode_stream(self, prompt: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
+        """The text of `ids` after `prompt`, each character as soon as it is whole."""
+        # A token's spelling can depend on those before it, so the last ones said stay in view.
+        said, unsaid = list(prompt), list[int]()
+
+        def news() -> str:
+            return self.decode(said + unsaid)[len(self.decode(said)) :]
+
+        for id in ids:
+            unsaid.append(id)
+            if (text := news()) and not text.endswith("\ufffd"):
+                yield text
+                said, unsaid = unsaid, []
+        if text := news():
+            yield text
+
     def count_bytes(self, ids: np.ndarray) -> int:
-        if self._is_bytes:
+        if self.is_bytes:
             return len(ids)
         blocks = (ids[start : start + (1 << 16)].tolist() for start in range(0, len(ids), 1 << 16))
         return sum(len(self.decode(block).encode()) for block in blocks)
 
+    @functools.cached_property
+    def chat(self) -> ChatTemplate:
+        if not (template := self._settings.get("chat_template")):
+            raise UserError(
+                "the tokenizer has no chat template: pass an instruction-tuned model's as "
+                "--tokenizer, or put a chat_template.jinja beside its tokenizer.json"
+            )
+        return ChatTemplate(self._inner, template, self._named)
+
+    def chat_prompt(self, messages: list[Message]) -> list[int]:
+        """The ids after which the assistant answers. They need no `start` before them."""
+        return self.chat.prompt(messages)
+
+    @property
+    def end_of_turn(self) -> int | None:
+        """The token that the chat template puts after an answer, which need not be `end`."""
+        return self.chat.end_of_turn if self._settings.get("chat_template") else None
+
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self._inner.to_str(), "utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(self._settings, indent=2))
+        tokenizer_files.write_tokenizer(self._inner, self._settings, folder)
 
 
 def tokenizer_for(name: str, vocab_size: int) -> Tokenizer:
@@ -76,22 +112,19 @@ def tokenizer_for(name: str, vocab_size: int) -> Tokenizer:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    if name == "bytes":
-        inner = tokenizers.Tokenizer(tokenizers.models.BPE(_byte_vocabulary(), []))
-        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
-        inner.decoder = tokenizers.decoders.ByteLevel()
-        return Tokenizer(inner, {})
-    is_file = Path(name).is_file()
-    file = Path(name) if is_file else find_file(name, "tokenizer.json")
-    if file is None:
-        raise UserError(f"{name} has no tokenizer.json; name a tokenizer with --tokenizer")
-    settings = find_file(str(file.parent) if is_file else name, "tokenizer_config.json")
-    text = read_text(file)
-    try:
-        inner = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # it raises no narrower type
-        raise UserError(f"{file} is not a tokenizer: {error}") from None
-    return Tokenizer(inner, read_json(settings) if settings else {})
+    if name != "bytes":
+        return Tokenizer(*tokenizer_files.read_tokenizer(name))
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(_byte_vocabulary(), []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer(inner, {})
+
+
+def _named_tokens(settings: tokenizer_files.Settings) -> dict[str, str]:
+    """bos_token and the like. A file gives each as its text, or as an object with a content."""
+    given = {key: value for key, value in settings.items() if key.endswith("_token")}
+    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in given.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
 def _byte_vocabulary() -> dict[str, int]:

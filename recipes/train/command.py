@@ -14,7 +14,8 @@ import torch.distributed as dist
 from tp_layers.kernels.stats import busiest_backend
 from tp_layers.recipes.checkpoint.saved_model import open_model
 from tp_layers.recipes.checkpoint.shards import Checkpoint
-from tp_layers.recipes.data.documents import indexed_prefix, list_files, tokens_of_run
+from tp_layers.recipes.data.prefixes import files_of_prefix, indexed_prefix, tokens_of_run
+from tp_layers.recipes.data.sources import list_files
 from tp_layers.recipes.data.tokenizer import load_tokenizer, tokenizer_for
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import check_backend, launch, ranks_of_torchrun
@@ -66,7 +67,7 @@ def _check_folder(run: RunFolder, resume: bool) -> None:
 
 def _resolved(recipe: Recipe) -> Recipe:
     if recipe.data and indexed_prefix(recipe.data) is None:
-        list_files(Path(recipe.data))
+        list_files(Path(recipe.data), recipe.field)
     model, tokenizer = recipe.model, recipe.tokenizer or "bytes"
     if recipe.init_from:
         start = open_model(recipe.init_from)
@@ -111,8 +112,8 @@ def _train_on_rank(recipe: Recipe, run: RunFolder, resume: bool, device: torch.d
     if not run.recipe.exists():
         raise UserError(f"rank {dist.get_rank()} cannot see {run.path}: the hosts must share it")
     tokenizer = load_tokenizer(str(run.tokenizer))
-    tokens = corpus.open_tokens(tokens_of_run(run, recipe.data), tokenizer)
-    trainer = Trainer(recipe, run, tokens, device)
+    prefix = tokens_of_run(run, recipe.data)
+    trainer = Trainer(recipe, run, corpus.open_corpus(prefix, tokenizer), prefix, device)
     if dist.get_rank() == 0:
         run.save_recipe(to_toml(recipe))  # a resume's changes, now that they have proved good
     if stopped_by := trainer.train():
@@ -138,8 +139,8 @@ def _begin(recipe: Recipe, run: RunFolder) -> None:
     if (prefix := indexed_prefix(recipe.data)) is None:
         corpus.prepare(recipe.data, run.tokens, tokenizer, recipe.field)
     elif Path(prefix) != Path(run.tokens).resolve():
-        for suffix in (".idx", ".bin"):  # those of an attempt that failed
-            Path(run.tokens + suffix).unlink(missing_ok=True)
+        for path in reversed(files_of_prefix(run.tokens)):  # those of an attempt that failed
+            path.unlink(missing_ok=True)
 
 
 def _claim(run: RunFolder) -> filelock.BaseFileLock:

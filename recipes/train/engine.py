@@ -23,7 +23,7 @@ from tp_layers.kernels.comm.group import group_of
 from tp_layers.lstm import State
 from tp_layers.models.lm.build import LanguageModel
 from tp_layers.models.lm.language_model import Runtime
-from tp_layers.recipes.data.batches import PADDING
+from tp_layers.recipes.data.batches import IGNORED, Batch
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.recipe import Recipe
 
@@ -40,25 +40,28 @@ def runtime_of(recipe: Recipe) -> Runtime:
     )
 
 
-def run_batch(
-    module: Any, batch: np.ndarray, micro_batch: int, carry: Carry, train: bool
-) -> Tensor:
+def run_batch(module: Any, batch: Batch, micro_batch: int, carry: Carry, train: bool) -> Tensor:
     """Runs this rank's share of `batch`. Summed over all ranks, the result is [loss, labels]."""
     model = getattr(module, "module", module)
     device = next(model.parameters()).device
-    if (largest := batch.max()) >= model.shape.vocab_size:
+    if (largest := max(batch.tokens.max(), batch.labels.max())) >= model.shape.vocab_size:
         raise UserError(
             f"the corpus holds token {largest}, but the vocabulary has {model.shape.vocab_size}; "
             "pass the tokenizer that made it as --tokenizer"
         )
     copies = parallel_state.get_data_parallel_world_size()
-    share = torch.from_numpy(batch).chunk(copies)[parallel_state.get_data_parallel_rank()]
+    whole = torch.from_numpy(np.stack([batch.tokens, batch.labels], 1))  # [sequences, 2, context]
+    share = whole.chunk(copies)[parallel_state.get_data_parallel_rank()]
     micro_batches = share.to(device).split(micro_batch or len(share))
     totals = torch.zeros(2, device=device)
+    # Megatron averages over micro-batches and copies. This makes that the mean over all labels.
+    fraction = np.count_nonzero(batch.labels != IGNORED) / batch.labels.size
+    if not batch.continues:
+        carry.clear()
 
     def forward(remaining: Iterator[tuple[int, Tensor]], module: Any) -> tuple[Tensor, Any]:
         index, window = next(remaining)
-        tokens, labels = window[:, :-1].clamp(min=0), window[:, 1:].clamp(min=0)
+        tokens, labels = window[:, 0].contiguous(), window[:, 1].clamp(min=0)
         if model.shape.kind == "lstm":
             output, (h, c) = module(tokens, labels, carry.get(index))
             carry[index] = h.detach(), c.detach()
@@ -66,11 +69,11 @@ def run_batch(
             output = module(tokens, labels)
 
         def mean_loss(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            counts = window[:, 1:] != PADDING
+            counts = window[:, 1] != IGNORED
             total = torch.where(counts, losses, 0).sum()
             if parallel_state.get_tensor_model_parallel_rank() == 0:
                 totals.add_(torch.stack([total.detach(), counts.sum()]))
-            return total / losses.numel(), {}
+            return total / (losses.numel() * fraction), {}
 
         return output, mean_loss
 
@@ -79,7 +82,7 @@ def run_batch(
         data_iterator=enumerate(micro_batches),
         model=module,
         num_microbatches=len(micro_batches),
-        seq_length=batch.shape[1] - 1,
+        seq_length=batch.tokens.shape[1],
         micro_batch_size=len(micro_batches[0]),
         forward_only=not train,
     )
@@ -87,9 +90,7 @@ def run_batch(
 
 
 @torch.no_grad()
-def evaluate(
-    model: LanguageModel, batches: Iterable[np.ndarray], micro_batch: int
-) -> tuple[float, int]:
+def evaluate(model: LanguageModel, batches: Iterable[Batch], micro_batch: int) -> tuple[float, int]:
     """The mean loss, and the number of labels."""
     was_training, carry = model.training, Carry()
     model.eval()
@@ -144,7 +145,8 @@ class Engine:
             wd_incr_style="constant",
         )
 
-    def step(self, number: int, batch: np.ndarray, stop: bool = False) -> StepResult:
+    def step(self, number: int, batch: Batch | np.ndarray, stop: bool = False) -> StepResult:
+        batch = batch if isinstance(batch, Batch) else Batch.of(batch)
         self._schedule.step(number - self._schedule.num_steps)
         self.ddp.zero_grad_buffer()
         self.optimizer.zero_grad()

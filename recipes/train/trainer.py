@@ -6,7 +6,6 @@ import signal
 import time
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -17,7 +16,7 @@ from tp_layers.recipes.checkpoint.saved_model import open_model
 from tp_layers.recipes.checkpoint.shards import Checkpoint, remove_checkpoint
 from tp_layers.recipes.checkpoint.training_state import restore_state, save_state
 from tp_layers.recipes.data import corpus
-from tp_layers.recipes.data.batches import TrainingBatches, evaluation_batches, split_corpus
+from tp_layers.recipes.data.batches import Corpus
 from tp_layers.recipes.data.tokenizer import Tokenizer
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import STOP_SIGNALS
@@ -30,19 +29,21 @@ from tp_layers.recipes.train.watch import Watcher
 
 class Trainer:
     def __init__(
-        self, recipe: Recipe, run: RunFolder, tokens: np.ndarray, device: torch.device
+        self, recipe: Recipe, run: RunFolder, data: Corpus, prefix: str, device: torch.device
     ) -> None:
         self.recipe, self.run, self.device = recipe, run, device
-        training, self.held_out = split_corpus(tokens, recipe)
-        self.batches = TrainingBatches(training, recipe)
+        training, self.held_out = data.split(recipe)
+        self.batches = training.training_batches(recipe)
+        self._note = data.note(recipe.context)
         runtime = runtime_of(recipe)
         if recipe.use_coc:
             patch_megatron(
                 backend=runtime.backend, chunks=runtime.chunks, compress=runtime.compress
             )
-        self._corpus = corpus.fingerprint(tokens)
+        self._corpus = corpus.digest(prefix)
         if saved := run.checkpoints():
-            if (checkpoint := Checkpoint(saved[-1])).index["corpus"] != self._corpus:
+            stored = (checkpoint := Checkpoint(saved[-1])).index["corpus"]
+            if stored != self._corpus and not corpus.matches(prefix, stored):
                 raise UserError(
                     "data cannot change on --resume, and these tokens are not the run's"
                 )
@@ -63,11 +64,11 @@ class Trainer:
             if dist.get_rank() == 0:
                 self.watcher = Watcher(self.run, self.done, recipe.steps, recipe.tensorboard)
                 cleanup.callback(self.watcher.close)
+            if self._note:
+                self.say(self._note)
             for step in range(self.done + 1, recipe.steps + 1):
                 start = time.perf_counter()
-                if self.batches.starts_epoch(step):
-                    self.engine.carry.clear()
-                result = self.engine.step(step, self.batches[step], stop=bool(received))
+                result = self.engine.step(step, self.batches(step), stop=bool(received))
                 row = self._row(step, result, time.perf_counter() - start)
                 if resumed_from and step == resumed_from + 1:
                     row["resumed_from"] = resumed_from
@@ -112,7 +113,7 @@ class Trainer:
     def _validate(self, final: bool) -> float:
         recipe = self.recipe
         limit = recipe.eval_batches * (10 if final else 1)
-        batches = evaluation_batches(self.held_out, recipe.batch, recipe.context, limit)
+        batches = self.held_out.evaluation_batches(recipe.batch, recipe.context, limit)
         return evaluate(self.engine.model, batches, recipe.micro_batch)[0]
 
     def _save(self, step: int) -> None:

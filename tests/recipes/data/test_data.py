@@ -8,7 +8,7 @@ import tokenizers
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from tp_layers.recipes.data import corpus
-from tp_layers.recipes.data.batches import PADDING, TrainingBatches, evaluation_batches
+from tp_layers.recipes.data.batches import IGNORED, Text
 from tp_layers.recipes.data.tokenizer import load_tokenizer
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.recipe import Recipe
@@ -32,7 +32,7 @@ SAVED_AS = {
 
 def tokens_of(path, tokenizer=BYTES, field="text"):
     corpus.prepare(str(path), prefix := str(path.parent / "prepared"), tokenizer, field)
-    return corpus.open_tokens(prefix, tokenizer)
+    return corpus.open_corpus(prefix, tokenizer).tokens
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
@@ -53,14 +53,14 @@ def test_files_as_people_save_them(tmp_path, form):
             b"ok\n" * 50_000 + "café".encode("latin-1"),
             "a.txt, line 50001: not valid UTF-8",
         ),
-        ("a.txt", b"PK\3\4\0\0\0\0\0\0", "line 1: a NUL byte"),
+        ("a.txt", b"some text\0\0", "line 1: a NUL byte"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "gzip data is damaged"),
         ("a.txt", b"", "holds no text"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"Text": "a"}', "line 1: no field 'text'.*did you mean 'Text'"),
-        ("a.jsonl", b'{"text": null}', "must be a string, got null"),
+        ("a.jsonl", b'{"text": 1}', "must be a string or a list of messages, got 1"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.json", b'[{"text": "a"}]', "expected a JSON object, got a list"),
+        ("a.json", b'[["a"]]', "expected a JSON object, got a list"),
     ],
     ids=range(9),
 )
@@ -68,7 +68,7 @@ def test_bad_files_get_their_line_and_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         tokens_of(tmp_path / name)
-    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert [path.name for path in tmp_path.iterdir() if "-lock" not in path.name] == [name]
 
 
 def test_a_folder_becomes_megatron_documents(tmp_path):
@@ -99,7 +99,7 @@ def test_streaming_gives_the_tokens_of_the_whole_text(tmp_path, bpe):
     assert tokens.tolist() == [*bpe[0].encode(TEXT).ids, 0]
     assert tokenizer.count_bytes(tokens) == len(TEXT.encode())
     with pytest.raises(UserError, match="another tokenizer"):
-        corpus.open_tokens(str(tmp_path / "prepared"), BYTES)
+        corpus.open_corpus(str(tmp_path / "prepared"), BYTES)
 
 
 def test_streaming_adds_no_spaces_for_a_tokenizer_that_prepends_one(tmp_path):
@@ -129,7 +129,7 @@ def test_training_on_prepared_data_equals_training_on_the_text(tmp_path, bpe):
     assert metrics(tmp_path / "a", "loss") == metrics(tmp_path / "r", "loss")
     (tmp_path / "ready.bin").write_bytes(b"xx")
     with pytest.raises(UserError, match=r"ready\.bin has 2 bytes"):
-        corpus.open_tokens(str(tmp_path / "ready"), load_tokenizer(str(bpe[1])))
+        corpus.open_corpus(str(tmp_path / "ready"), load_tokenizer(str(bpe[1])))
 
 
 def test_a_short_corpus_is_refused_and_blocks_no_retry(tmp_path):
@@ -152,11 +152,11 @@ def test_preparing_streams(tmp_path):
 
 
 def test_an_epoch_and_an_evaluation_see_each_token_once():
-    tokens = np.arange(1001)
-    batches = TrainingBatches(tokens, Recipe(batch=5, context=10))
-    assert sorted(np.concatenate([batches[step][:, 1:].ravel() for step in range(1, 21)])) == list(
+    text = Text(np.arange(1001))
+    batches = text.training_batches(Recipe(batch=5, context=10))
+    assert sorted(np.concatenate([batches(step).labels.ravel() for step in range(1, 21)])) == list(
         range(1, 1001)
     )
-    assert batches.starts_epoch(21) and (batches[1] != batches[21]).any()
-    labels = np.concatenate([batch[:, 1:].ravel() for batch in evaluation_batches(tokens, 3, 7)])
-    assert sorted(labels[labels != PADDING]) == list(range(1, 1001))
+    assert not batches(21).continues and (batches(1).tokens != batches(21).tokens).any()
+    labels = np.concatenate([batch.labels.ravel() for batch in text.evaluation_batches(3, 7)])
+    assert sorted(labels[labels != IGNORED]) == list(range(1, 1001))

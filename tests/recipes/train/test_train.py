@@ -10,7 +10,6 @@ from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.language_model import Runtime
 from tp_layers.recipes.checkpoint.saved_model import open_model
 from tp_layers.recipes.data import corpus
-from tp_layers.recipes.data.batches import TrainingBatches, split_corpus
 from tp_layers.recipes.data.tokenizer import load_tokenizer
 from tp_layers.recipes.parallel import start_megatron
 from tp_layers.recipes.recipe import load_recipe
@@ -124,12 +123,12 @@ def test_the_lstm_recipe_follows_a_plain_torch_model(tmp_path):
         for dims, decay in ((2, recipe.weight_decay), (1, 0))
     ]
     optimizer = torch.optim.AdamW(groups, recipe.lr, (recipe.beta1, recipe.beta2))
-    tokens = corpus.open_tokens(folder.tokens, load_tokenizer("bytes"))
-    batches, state, losses = TrainingBatches(split_corpus(tokens, recipe)[0], recipe), None, []
+    text = corpus.open_corpus(folder.tokens, load_tokenizer("bytes"))
+    batches, state, losses = text.split(recipe)[0].training_batches(recipe), None, []
     for step in range(1, 51):
-        window = torch.from_numpy(batches[step]).T
-        y, state = model["lstm"](model["embedding"](window[:-1]), state)
-        loss = nn.functional.cross_entropy(model["head"](y).flatten(0, 1), window[1:].flatten())
+        tokens, labels = (torch.from_numpy(part).T for part in batches(step)[:2])
+        y, state = model["lstm"](model["embedding"](tokens), state)
+        loss = nn.functional.cross_entropy(model["head"](y).flatten(0, 1), labels.flatten())
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
