@@ -6,8 +6,9 @@ import os
 import tempfile
 
 MIB = 1 << 20
+CODECS = ("int8",)
 
-# os.environ.get raises and catches twice for an unset name, which for the three settings that
+# os.environ.get raises and catches twice for an unset name, which for the four settings that
 # every call reads is a tenth of a small call's time. os.environ keeps C's environment up to date.
 _getenv = ctypes.PyDLL(None).getenv if os.name == "posix" else None
 if _getenv is not None:
@@ -40,6 +41,17 @@ def backend() -> str | None:
 def chunks() -> int | None:
     count = _positive("TP_LAYERS_CHUNKS", int)
     return None if count is None else int(count)
+
+
+def compress() -> str | None:
+    text = _read("TP_LAYERS_COMPRESS")
+    return text and checked_codec(text, "TP_LAYERS_COMPRESS")
+
+
+def checked_codec(codec: str | None, name: str = "compress") -> str | None:
+    if codec is not None and codec not in CODECS:
+        raise ValueError(f'{name} must be "int8" if it is set, got {codec!r}')
+    return codec
 
 
 def check() -> bool:

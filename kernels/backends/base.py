@@ -29,6 +29,7 @@ class Backend(ABC):
     automatic: ClassVar[bool] = True  # False: it serves only when it is forced
     by_rule: ClassVar[bool] = True  # False: only when it is forced, or has won a timing
     trusted: ClassVar[bool] = False  # False: it must pass the self-check before it serves a group
+    compresses: ClassVar[bool] = False  # False: it takes no call with `compress`
     watched: ClassVar[bool] = True  # False: no other backend's `compare` sees its calls
 
     def __init__(self, wire: PointToPoint, device: torch.device) -> None:

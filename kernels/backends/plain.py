@@ -70,7 +70,7 @@ class PlainBackend(AsyncTransport, ReferenceBackend):
         if bias is not None:
             out += bias
 
-    matmul_all_reduce = matmul_reduce_scatter  # `call.op` tells them apart
+    matmul_all_reduce = matmul_reduce_scatter  # `matmul_reduce` does either, as `call.op` says
 
     def matmul_reduce(
         self,

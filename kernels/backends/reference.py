@@ -15,6 +15,7 @@ class ReferenceBackend(Transport):
 
     name = "reference"
     trusted = True
+    compresses = True
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:
         _visit(call, self._gathered(call, shard), consume)

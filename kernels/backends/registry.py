@@ -14,6 +14,7 @@ from tp_layers.kernels.backends.shm.backend import SharedMemoryBackend
 from tp_layers.kernels.backends.triton.backend import TritonBackend
 from tp_layers.kernels.backends.vendor.cuda import CudaBackend
 from tp_layers.kernels.backends.vendor.npu import NpuBackend
+from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.errors import BackendUnavailableError, warn_once
 
 _BUILT_IN: list[type[Backend]] = [
@@ -58,12 +59,13 @@ def candidates(device: torch.device) -> list[type[Backend]]:
     return [kind for kind in backends().values() if kind.automatic and kind.runs_on(device)]
 
 
-def eligible(op: str, device: torch.device, forced: str | None) -> list[type[Backend]]:
-    """The forced backend if it has this op, and else the candidates that have it."""
+def eligible(call: Call, device: torch.device, forced: str | None) -> list[type[Backend]]:
+    """The forced backend if it has this op, and else the candidates that can run such a call."""
     if forced is not None:
         kind = backend_named(forced)
         if not kind.runs_on(device):
             raise BackendUnavailableError(f"backend {forced} does not run on {device.type}")
-        if op in kind.ops:
+        if call.op in kind.ops:
             return [kind]
-    return [kind for kind in candidates(device) if op in kind.ops]
+    kinds = [kind for kind in candidates(device) if call.op in kind.ops]
+    return [kind for kind in kinds if kind.compresses or not call.compress]

@@ -36,6 +36,8 @@ ALL_REDUCING_MATMULS = (Op.MATMUL_ALL_REDUCE, Op.MATMUL_ALL_REDUCE_W8A16)
 MATMULS = (*GATHERING_MATMULS, Op.MATMUL_REDUCE_SCATTER, *ALL_REDUCING_MATMULS)
 COLUMN_BACKWARDS = (Op.COLUMN_BACKWARD, Op.COLUMN_BACKWARD_KEPT, Op.COLUMN_BACKWARD_ALL_REDUCE)
 LINEAR_OPS = (*MATMULS, Op.ROW_BACKWARD, *COLUMN_BACKWARDS)
+# What travels in these is activations or their gradients. All other ops stay exact.
+COMPRESSIBLE = (*LINEAR_OPS, Op.ALL_GATHER_WEIGHT_GRAD)
 
 SMALL_ROWS = 128  # a GEMM's tile on an accelerator
 
@@ -58,6 +60,10 @@ class Call(NamedTuple):
     by_rank: bool = False  # a piece holds one rank's rows, and equal shards are cut alike
 
     @property
+    def compress(self) -> str | None:
+        return None
+
+    @property
     def row_bytes(self) -> int:
         return max(1, self.width * self.dtype.itemsize)
 
@@ -73,11 +79,29 @@ class Call(NamedTuple):
     @property
     def parts(self) -> list["Call"]:
         """The collectives of a backward pass, the input gradient's first. Any other call itself."""
-        return [Call(op, *self[1:]) for op in _PARTS.get(self.op, (self.op,))]
+        return [type(self)(op, *self[1:]) for op in _PARTS.get(self.op, (self.op,))]
 
     def __str__(self) -> str:
         splits = str(list(self.splits))
         if len(splits) > 500:
             splits = f"{splits[:480]}... #{zlib.crc32(splits.encode()):08x}"
         sizes = f"splits={splits}, width={self.width}, chunks={self.chunks or 'auto'}"
-        return f"{self.op}({self.dtype}, {sizes})"
+        codec = f", compress={self.compress}" if self.compress else ""
+        return f"{self.op}({self.dtype}, {sizes}{codec})"
+
+
+class Int8Call(Call):
+    """Its matrix travels in 8 bits. That is no field, since other packages may unpack a Call."""
+
+    __slots__ = ()
+    __hash__ = Call.__hash__
+
+    @property
+    def compress(self) -> str:
+        return "int8"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Int8Call) and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other

@@ -3,16 +3,22 @@
 Each function starts the collective, and returns a function that waits for it and gives the result.
 `at_once` says that the caller has nothing to do in between. An accelerator then runs the collective
 on the current stream, which saves two waits between streams.
+
+A compressed call sends packed rows. No collective can add those, so the terms of a sum go straight
+to the rank that adds them, and each is rounded once.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tp_layers.kernels.comm.call import Call
+from tp_layers.kernels.comm import codec
+from tp_layers.kernels.comm.call import SMALL_ROWS, Call
 from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.schedule import split_sizes
 
 Pending = Callable[[], Tensor]
 
@@ -25,6 +31,10 @@ def all_gather(
     p2p: PointToPoint, call: Call, shard: Tensor, out: Tensor, at_once: bool = False
 ) -> Pending:
     """shard [this rank's rows, width] -> out [all rows, width]"""
+    if call.compress:  # this rank's own rows are rounded too, so that all ranks see the same
+        packed = codec.pack(shard), codec.new_packed(out, len(out))
+        arrived = all_gather(p2p, codec.on_the_wire(call), *packed, at_once)
+        return lambda: codec.unpack(arrived(), out)
     if call.is_even:
         return _start(p2p, call, all_gather_single, (out, shard.contiguous()), at_once)
     padded = shard.new_zeros(p2p.size, max(call.splits), call.width)
@@ -42,6 +52,8 @@ def reduce_scatter(
     p2p: PointToPoint, call: Call, terms: Tensor, out: Tensor, at_once: bool = False
 ) -> Pending:
     """terms [all rows, width], which it may overwrite -> out [this rank's rows, width]"""
+    if call.compress:
+        return _reduce_scatter_packed(p2p, call, terms, out, at_once)
     if call.is_even:
         return _start(p2p, call, reduce_scatter_single, (out, terms), at_once)
     total = all_reduce(p2p, call, terms, at_once)
@@ -50,7 +62,43 @@ def reduce_scatter(
 
 def all_reduce(p2p: PointToPoint, call: Call, terms: Tensor, at_once: bool = False) -> Pending:
     """In place."""
+    if call.compress:
+        return _all_reduce_packed(p2p, call, terms, at_once)
     return _start(p2p, call, dist.all_reduce, (terms,), at_once)
+
+
+def _reduce_scatter_packed(
+    p2p: PointToPoint, call: Call, terms: Tensor, out: Tensor, at_once: bool
+) -> Pending:
+    if not len(terms):
+        return lambda: out
+    sends = [len(out)] * p2p.size if call.is_even else list(call.splits)
+    receives, start = [len(out)] * p2p.size, sum(sends[: p2p.rank])
+    sends[p2p.rank] = receives[p2p.rank] = 0
+    before, own, after = terms.tensor_split([start, start + len(out)])
+    leaving, arriving = (codec.new_packed(out, sum(rows)) for rows in (sends, receives))
+    codec.pack(before, leaving[:start])
+    codec.pack(after, leaving[start:])
+    exchange = functools.partial(
+        dist.all_to_all_single, output_split_sizes=receives, input_split_sizes=sends
+    )
+    arrived = _start(p2p, call, exchange, (arriving, leaving), at_once)
+    return lambda: codec.unpack_sum(
+        arrived().unflatten(0, (p2p.size - 1, len(out))), out, own, None
+    )
+
+
+def _all_reduce_packed(p2p: PointToPoint, call: Call, terms: Tensor, at_once: bool) -> Pending:
+    if p2p.size == 2 or len(terms) < SMALL_ROWS:
+        # One journey: every rank adds all terms, its own rounded too, in the same order.
+        whole = codec.on_the_wire(call)._replace(splits=(len(terms),) * p2p.size)
+        packed = codec.new_packed(terms, p2p.size, len(terms))
+        arrived = all_gather(p2p, whole, codec.pack(terms), packed.flatten(0, 1), at_once)
+        return lambda: codec.unpack_sum(arrived().view_as(packed), terms, None, None)
+    call = call._replace(splits=tuple(split_sizes(len(terms), p2p.size)))
+    own = terms.split(list(call.splits))[p2p.rank]
+    summed = _reduce_scatter_packed(p2p, call, terms, own, at_once)
+    return lambda: all_gather(p2p, call, summed(), terms, at_once=True)()
 
 
 def _start(
@@ -61,7 +109,7 @@ def _start(
     at_once: bool,
 ) -> Pending:
     out = tensors[0]
-    if not out.numel():
+    if not any(tensor.numel() for tensor in tensors):
         return lambda: out
     if at_once and not out.is_cpu:  # a CPU always waits through `p2p`, which Ctrl-C can interrupt
         collective(*tensors, group=p2p.group)

@@ -19,7 +19,7 @@ from tp_layers.kernels.backends import registry
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.self_check import self_check
 from tp_layers.kernels.comm import tuning
-from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.comm.call import COMPRESSIBLE, Call, Op
 from tp_layers.kernels.comm.capture import is_capturing
 from tp_layers.kernels.comm.p2p import PointToPoint, Transfer, shorten
 from tp_layers.kernels.errors import (
@@ -63,6 +63,7 @@ class Communicator:
         self._opened: dict[tuple[type[Backend], torch.device], Opened] = {}
         self._first_choices: dict[torch.device, Backend] = {}  # those that have been opened
         self._chosen: dict[tuple[object, ...], _Choice] = {}
+        self._codec_compared = False
         self._timed: dict[tuple[str | None, torch.device], tuning.Candidate] = {}
 
     def run(
@@ -184,6 +185,7 @@ class Communicator:
         name = None if forced else tuning.size_class(call, device, features)
         if name is not None and (name, device) not in self._timed and not is_capturing(device):
             self._tell_first_choice(registry.STOCK, call, device, forced)
+            self._compare_codec(call, device)
             candidates, work = self._candidates(call, device), rehearsal()
             self._timed[name, device] = tuning.choose(
                 self.p2p,
@@ -197,16 +199,19 @@ class Communicator:
                 self._tell_first_choice(type(winner.backend), call, device, forced)
                 return _Choice.of(winner.backend, timed_call)
         # Opening the next backend needs the peers, so they must be let out of the first choice now.
-        kinds = registry.eligible(call.op, device, forced)
+        kinds = registry.eligible(call, device, forced)
         first = self._first_choices.get(device)
         passes = first is not None and (not first.suits(call) or _why_declined(first, call))
         likely = kinds[1] if passes and kinds[0] is type(first) and kinds[1:] else kinds[0]
         self._tell_first_choice(likely, call, device, forced)
-        return _Choice.of(self._first_able(call, device, forced), call)
+        backend = self._first_able(call, device, forced)
+        if type(backend).compare is Backend.compare:  # else it compares every call itself
+            self._compare_codec(call, device)
+        return _Choice.of(backend, call)
 
     def _candidates(self, call: Call, device: torch.device) -> list[tuning.Candidate]:
         self._first_able(call, device, None)  # for its warnings
-        kinds = registry.eligible(call.op, device, None)
+        kinds = registry.eligible(call, device, None)
         others = [kind for kind in kinds if kind not in (registry.STOCK, registry.ORACLE)]
         opened = [self.open(kind, device, call.op) for kind in (registry.STOCK, *others)]
         return [
@@ -218,7 +223,7 @@ class Communicator:
         ]
 
     def _first_able(self, call: Call, device: torch.device, forced: str | None) -> Backend:
-        kinds = registry.eligible(call.op, device, forced)
+        kinds = registry.eligible(call, device, forced)
         kinds = [kind for kind in kinds if kind.by_rule or kind.name == forced]
         passed_over: dict[str, str] = {}
         for kind in kinds:
@@ -246,6 +251,12 @@ class Communicator:
         first = self._first_choices.get(device)
         if first is not None and chosen is not type(first) and chosen.watched:
             first.compare(call.op, f"{call} on backend {forced or 'auto'}, not {first.name}")
+
+    def _compare_codec(self, call: Call, device: torch.device) -> None:
+        """Once, since a flag that only some ranks got would have them misread each other."""
+        if call.op in COMPRESSIBLE and not self._codec_compared and not is_capturing(device):
+            self.p2p.compare(call.op, f"{call.op} with compress={call.compress}")
+            self._codec_compared = True
 
     def _announce_refusal(self, reason: str, forced: str | None) -> None:
         if settings.check():
@@ -296,6 +307,8 @@ if hasattr(os, "register_at_fork"):  # cheaper than asking for the process's id 
 
 
 def _why_declined(backend: Backend, call: Call) -> str | None:
+    if call.compress and not backend.compresses:
+        return "it cannot compress; `pipeline` and `plain` can"
     parts = (part for part in call.parts if part.op in backend.ops)
     reasons = (backend.failed_ops.get(part.op) or backend.why_declined(part) for part in parts)
     return backend.failed_ops.get(call.op) or next(filter(None, reasons), None)

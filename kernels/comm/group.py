@@ -17,16 +17,15 @@ from torch.distributed import ProcessGroup
 
 from tp_layers.kernels import framework, settings
 from tp_layers.kernels.backends.registry import backend_named
-from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.comm.call import COMPRESSIBLE, Call, Int8Call, Op
 from tp_layers.kernels.comm.communicator import Communicator, Work
 from tp_layers.kernels.comm.schedule import split_sizes
+from tp_layers.kernels.compute.int8 import packed_width
 from tp_layers.kernels.errors import CommunicationError
 
 _Error = TypeVar("_Error", bound=Exception)
 _Result = TypeVar("_Result")
 _Options = tuple[str | None, int | None, str | None]  # backend, chunks, compress
-
-CODECS = ("int8",)
 
 
 @dataclass(frozen=True)
@@ -61,11 +60,15 @@ class Group:
         """`Communicator.run`, where `like` has the dtype and device of what travels."""
         try:
             chunks, forced = self.chunks or settings.chunks(), self.backend or settings.backend()
+            compress = self.compress or settings.compress()
             if forced is not None:
                 backend_named(forced)
         except ValueError as error:
             raise self.refuse(error) from None
-        call = Call(op, like.dtype, tuple(splits), width, chunks, by_rank)
+        shrinks = compress and op in COMPRESSIBLE and packed_width(width) < width * like.itemsize
+        call = (Int8Call if shrinks else Call)(
+            op, like.dtype, tuple(splits), width, chunks, by_rank
+        )
         return _entry(self.name)[1].run(call, like.device, forced, work, features, rehearsal)
 
     def refuse(self, error: _Error) -> _Error:
@@ -149,8 +152,7 @@ def _group(process_group: ProcessGroup | None, options: _Options) -> Group:
             f"group must be a ProcessGroup that includes this rank, got {process_group!r}"
         )
     backend, chunks, compress = options
-    if compress is not None and compress not in CODECS:
-        raise ValueError(f'compress must be "int8" or None, got {compress!r}')
+    settings.checked_codec(compress)
     if backend is not None:
         backend_named(backend)
     if chunks is not None and (not isinstance(chunks, int) or chunks < 1):

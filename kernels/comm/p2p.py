@@ -1,8 +1,10 @@
 """A process group's own transport, with waits that name the peer and yield to Ctrl-C."""
 
 import contextlib
+import functools
 import json
 import queue
+import socket
 import threading
 import time
 import weakref
@@ -117,6 +119,12 @@ class PointToPoint:
         if self.device is not None and self.device.type in types:
             return self.device
         return torch.device(types[0], torch.accelerator.current_device_index())
+
+    @functools.cached_property
+    def hosts(self) -> list[int]:
+        """For each rank, the lowest rank on its host. All ranks first ask for this together."""
+        names = self.exchange("finding the hosts", socket.gethostname())
+        return [names.index(name) for name in names]
 
     def name(self, rank: int) -> str:
         world_rank = self._global_ranks[rank]

@@ -46,7 +46,8 @@ def size_class(call: Call, device: torch.device, features: int) -> str | None:
         return None
     rows = f"{'equal' if call.is_even else 'unequal'} shards of up to "
     rows += f"{1 << (max(call.splits) - 1).bit_length()} rows"
-    return f"{call.op}({call.dtype}, {rows}, width={call.width}, features={features or 'unknown'})"
+    dtype = f"{call.dtype} as {call.compress}" if call.compress else call.dtype
+    return f"{call.op}({dtype}, {rows}, width={call.width}, features={features or 'unknown'})"
 
 
 def is_on(device: torch.device) -> bool:

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import platform
-import socket
 import tempfile
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -26,7 +25,6 @@ _PACKAGES = ("tp-layers", "triton", "torch-npu", "nvidia-nccl-cu12", "nvidia-ncc
 
 def key(p2p: PointToPoint, device: torch.device, call: str, candidates: list[str]) -> Key:
     """All ranks call this together. It has no host's name, since a resumed job gets other hosts."""
-    hosts = p2p.exchange(call, socket.gethostname())
     versions = {"torch": str(torch.__version__)}
     for package in _PACKAGES:
         with contextlib.suppress(PackageNotFoundError):
@@ -40,7 +38,7 @@ def key(p2p: PointToPoint, device: torch.device, call: str, candidates: list[str
         "call": call,
         "candidates": candidates,
         "device": hardware,
-        "hosts": [hosts.index(host) for host in hosts],
+        "hosts": p2p.hosts,
         "transport": str(dist.get_backend(p2p.group)),
         "hardware_queues": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS"),
         "workspace_bytes": settings.workspace_bytes(device.type),

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from tp_layers.kernels.comm.group import CODECS
+from tp_layers.kernels.settings import CODECS
 from tp_layers.models.megatron import compare, preflight
 from tp_layers.models.megatron.installed import mindspeed_is_loaded
 from tp_layers.models.megatron.patch import patch_megatron

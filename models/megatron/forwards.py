@@ -88,7 +88,7 @@ def fused_forward(cls: type, options: linears.Options) -> Callable[..., Any]:
 
 def _decoding_rows(layer: Any, input: torch.Tensor, options: linears.Options) -> int:
     """Below this many rows of input, a call without autograd is left to stock."""
-    if input.is_cpu or options.backend or options.compress or settings.backend():
+    if input.is_cpu or options.backend or settings.backend():
         return 0
     is_row = getattr(layer, "parallel_mode", None) == "row" or hasattr(layer, "input_is_parallel")
     is_shard = layer.sequence_parallel and not is_row

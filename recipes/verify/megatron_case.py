@@ -27,11 +27,16 @@ def check_megatron(at: Setting) -> None:
         return torch.tensor([engine.step(n, batch)[:2] for n, batch in enumerate(batches, 1)])
 
     stock, calls_before = train(), sum(stats().values())
-    patch_megatron(backend=at.backend)
+    patch_megatron(backend=at.backend, compress=at.compress)
     try:
         fused = train()
     finally:
         unpatch_megatron()
     if sum(stats().values()) == calls_before:
         raise AssertionError("the fused path did not run")
-    expect("loss and gradient norm", fused, stock, TOLERANCES[at.dtype])
+    expect(
+        "loss and gradient norm",
+        fused,
+        stock,
+        max(TOLERANCES[at.dtype], 5e-3 if at.compress else 0),
+    )

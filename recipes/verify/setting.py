@@ -13,6 +13,7 @@ class Setting(NamedTuple):
     device: torch.device = torch.device("cpu")
     group: dist.ProcessGroup | None = None
     chunks: int | None = None
+    compress: str | None = None
 
     @property
     def rank(self) -> int:
@@ -24,7 +25,8 @@ class Setting(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"group": self.group, "backend": self.backend, "chunks": self.chunks}
+        names = "group", "backend", "chunks", "compress"
+        return {name: getattr(self, name) for name in names}
 
     def here(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, self.dtype, copy=True)

@@ -17,6 +17,7 @@ from tp_layers.dtensor.sequence import Region
 from tp_layers.dtensor.shared_input import share_input
 from tp_layers.groups import group_of
 from tp_layers.kernels.errors import warn_once
+from tp_layers.kernels.settings import checked_codec
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -27,6 +28,7 @@ def parallelize(
     plan: Mapping[str, ParallelStyle | str] | None = None,
     *,
     sequence_parallel: bool = True,
+    compress: str | None = None,
 ) -> _Model:
     """Shards `model` in place, and returns it. All ranks call this together.
 
@@ -37,7 +39,9 @@ def parallelize(
     plan                styles, or transformers' names for them, by module pattern. None: the
                         model's `tp_plan`, and its LSTMs
     sequence_parallel   also shard the tokens between the layers, in the model's list of blocks
+    compress            "int8": the linear layers send activations and their gradients in 8 bits
     """
+    checked_codec(compress)
     root = huggingface.without_peft(model)
     plans.check_unsharded(root)
     mesh = _checked_mesh(mesh)
@@ -60,7 +64,7 @@ def parallelize(
     for name, module in list(root.named_modules()):
         style = leaves.get(name)
         if style is not None and not isinstance(style, str):
-            style._apply(module, mesh)
+            style.compressing(compress)._apply(module, mesh)
             layer = layer_of(module)
             layer.name, layer.region, layer.seeds_dropout = name, region_of(name), seeds_dropout
             layer.takes_tokens = _outside_adapter(name, styles) not in parents

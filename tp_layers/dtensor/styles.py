@@ -1,7 +1,9 @@
 """torch's ColwiseParallel and RowwiseParallel, on the fused kernels."""
 
+import copy
 from collections.abc import Sequence
 from types import MethodType
+from typing import Self
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -14,12 +16,14 @@ from tp_layers.dtensor.lstm import shard_lstm
 from tp_layers.dtensor.parameters import distribute, reset_as_a_whole
 from tp_layers.dtensor.wrapping import wrap_input
 from tp_layers.groups import group_of
+from tp_layers.kernels.settings import checked_codec
 
 
 class _FusedStyle(ParallelStyle):
     sequence_dim: int | None
     whole_features: bool
     use_local_output: bool
+    compress: str | None
 
     def why_not(self, module: nn.Module, ranks: int) -> str | None:
         """What keeps this style from sharding `module` rightly."""
@@ -28,12 +32,19 @@ class _FusedStyle(ParallelStyle):
     def shard(self, module: nn.Module, layer: Layer) -> None:
         raise NotImplementedError
 
+    def compressing(self, compress: str | None) -> Self:
+        """A copy with this setting, unless it has its own."""
+        style = copy.copy(self)
+        style.compress = self.compress or compress
+        return style
+
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if reason := self.why_not(module, device_mesh.size()):
             raise ValueError(f"{type(self).__name__} cannot shard {module}: {reason}")
         grad_scaler.check_all_shards()
         options = self.whole_features, self.sequence_dim, self.use_local_output
-        layer = vars(module)["_tp_layer"] = Layer(device_mesh, group_of(device_mesh), *options)
+        group = group_of(device_mesh, compress=self.compress)
+        layer = vars(module)["_tp_layer"] = Layer(device_mesh, group, *options)
         self.shard(module, layer)
         return module
 
@@ -46,6 +57,7 @@ class FusedColwiseParallel(_FusedStyle):
     use_local_output   False: return a DTensor
     blocks             for a fused weight, such as [gate; up]: the number of equal blocks, or their
                        sizes. The output then holds this rank's share of each
+    compress           as in `coc_ops`
     """
 
     def __init__(
@@ -55,7 +67,9 @@ class FusedColwiseParallel(_FusedStyle):
         output_layouts: Placement | None = None,
         use_local_output: bool = True,
         blocks: int | Sequence[int] = 1,
+        compress: str | None = None,
     ) -> None:
+        self.compress = checked_codec(compress)
         self.sequence_dim = _sequence_dim("input_layouts", input_layouts)
         self.whole_features = _is_whole("output_layouts", output_layouts)
         self.use_local_output, self.blocks = use_local_output, blocks
@@ -100,6 +114,7 @@ class FusedRowwiseParallel(_FusedStyle):
     input_layouts      Shard(-1) by default, or Replicate(). An embedding's ids are always whole
     output_layouts     Replicate() by default, or Shard(d). The sum overlaps the matmul
     use_local_output   False: return a DTensor
+    compress           as in `coc_ops`
     """
 
     def __init__(
@@ -108,7 +123,9 @@ class FusedRowwiseParallel(_FusedStyle):
         input_layouts: Placement | None = None,
         output_layouts: Placement | None = None,
         use_local_output: bool = True,
+        compress: str | None = None,
     ) -> None:
+        self.compress = checked_codec(compress)
         self.whole_features = _is_whole("input_layouts", input_layouts)
         self.sequence_dim = _sequence_dim("output_layouts", output_layouts)
         self.use_local_output = use_local_output

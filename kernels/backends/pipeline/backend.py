@@ -1,9 +1,9 @@
 """How `pipeline` cuts a call into rounds, and in what order it computes and sends them."""
 
-import socket
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,11 +15,20 @@ from tp_layers.kernels.backends.pieces import (
     copying_from,
     multiplying_from,
     multiplying_into,
+    rows_like,
 )
-from tp_layers.kernels.backends.pipeline.moves import UNLIMITED, Gather, Reduction, Slots
+from tp_layers.kernels.backends.pipeline.moves import (
+    UNLIMITED,
+    Gather,
+    PackedGather,
+    PackedReduction,
+    Reduction,
+    Slots,
+)
 from tp_layers.kernels.backends.pipeline.routes import plan_steps
 from tp_layers.kernels.backends.pipeline.scratch import Scratch
 from tp_layers.kernels.backends.transport import AsyncTransport
+from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.call import ALL_REDUCING_MATMULS, GATHERING_MATMULS, Call, Op
 from tp_layers.kernels.comm.collectives import Pending
 from tp_layers.kernels.comm.p2p import PointToPoint
@@ -44,13 +53,15 @@ _SMALLEST_GATHER_BYTES = 256 << 10  # of a shard
 class PipelineBackend(AsyncTransport):
     name = "pipeline"
     trusted = True
+    compresses = True
 
     def __init__(self, p2p: PointToPoint, device: torch.device) -> None:
         super().__init__(p2p, device)
         self._sizes = _SOCKETS if device.type == "cpu" else _ACCELERATOR
         self._scratch = Scratch(device, self.workspace_bytes)
-        self._steps = plan_steps(p2p.exchange("finding the hosts", socket.gethostname()), p2p.rank)
+        self._steps = plan_steps(p2p.hosts, p2p.rank)
         self._slots = Slots(self._steps, p2p.rank, p2p.size)
+        self._has_relays = 1 < len(set(p2p.hosts)) < p2p.size
 
     def why_declined(self, call: Call) -> str | None:
         if self.device.type != "cpu" and dist.get_backend(self.p2p.group) == "gloo":
@@ -60,12 +71,15 @@ class PipelineBackend(AsyncTransport):
     def suits(self, call: Call) -> bool:
         if call.chunks is not None:
             return True
+        op = call.parts[0].op
+        gathers = op in (*GATHERING_MATMULS, Op.ALL_GATHER)
+        if call.compress and not gathers and not call.is_small and self._has_relays:
+            return True  # `plain` would send every rank's term across the network
         if self.device.type != "cpu":  # `plain` needs far fewer launches
             return False
         # gloo's reduce-scatter sends every byte twice. Its other two collectives waste none, and
         # need fewer switches between threads, which on a fast link is all that there is to save.
-        op = call.parts[0].op
-        if op in (*GATHERING_MATMULS, Op.ALL_GATHER):
+        if gathers:
             return max(call.splits) * call.row_bytes >= _SMALLEST_GATHER_BYTES
         return op not in (*ALL_REDUCING_MATMULS, Op.ALL_REDUCE)
 
@@ -73,6 +87,13 @@ class PipelineBackend(AsyncTransport):
         return sorted({1, self._chunks(call), 2 * self._chunks(call)})
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:
+        if call.compress:
+
+            def unpack(piece: Tensor, start: int) -> None:
+                consume(codec.unpack(piece, shard.new_empty(len(piece), call.width)), start)
+
+            self.gather(self._on_the_wire(call), codec.pack(shard), unpack)
+            return
         rank, shard = self.p2p.rank, shard.contiguous()
         rounds, buffers = self._plan(call, self.p2p.size, self.p2p.size, self.workspace_bytes)
         ring, buffers = len(buffers), buffers.flatten(1, 2)
@@ -126,7 +147,8 @@ class PipelineBackend(AsyncTransport):
         rounds = plan_rounds(call.splits, 1 if consume is None else self._chunks(call), UNLIMITED)
         arrivals = self._start_into(call, rounds, whole, shard, self._sizes.depth)
         if consume is not None and len(shard):
-            consume(shard, rounds[0][self.p2p.rank].start)
+            start = rounds[0][self.p2p.rank].start
+            consume(rows_like(whole, shard, start), start)
         arrivals.finish(consume)
         return whole
 
@@ -150,12 +172,22 @@ class PipelineBackend(AsyncTransport):
         shard: Tensor | None,  # None: this rank's rows are in `whole` already
         depth: int = UNLIMITED,
     ) -> Gather:
-        def place(index: int, owner: int) -> Tensor:
-            return rounds[index][owner].in_whole(whole)
+        travels = codec.new_packed(whole, len(whole)) if call.compress else whole
 
-        if shard is not None:
-            whole.narrow(0, rounds[0][self.p2p.rank].start, len(shard)).copy_(shard)
-        return Gather(self.p2p, call.op, self._steps, rounds, place, depth)
+        def place(index: int, owner: int) -> Tensor:
+            return rounds[index][owner].in_whole(travels)
+
+        first, last = rounds[0][self.p2p.rank], rounds[-1][self.p2p.rank]
+        own = slice(first.start, last.start + last.rows)
+        route = self.p2p, call.op, self._steps, rounds, place, depth
+        if not call.compress:
+            if shard is not None:
+                whole[own].copy_(shard)
+            return Gather(*route)
+        codec.pack(whole[own] if shard is None else shard, travels[own])
+        arrivals = PackedGather(whole, *route)
+        codec.unpack(travels[own], whole[own])  # so that all ranks see the same
+        return arrivals
 
     def _reduce(
         self,
@@ -172,7 +204,9 @@ class PipelineBackend(AsyncTransport):
         """
         # Only what is still in flight can hide behind `meanwhile`, so then all rounds may be.
         room = self.workspace_bytes if meanwhile is None or share else UNLIMITED << 20
-        rounds, buffers = self._plan(call, self._slots.count, 2 * self.p2p.size, room)
+        travelling = self._on_the_wire(call) if call.compress else call
+        rounds, buffers = self._plan(travelling, self._slots.count, 2 * self.p2p.size, room)
+        start: Any = functools.partial(PackedReduction, out) if call.compress else Reduction
         # Sums must finish early if their second journey is to be hidden too.
         ring = min(2, len(buffers)) if share else len(buffers)
         if self._is_thin(call, rounds):
@@ -193,7 +227,7 @@ class PipelineBackend(AsyncTransport):
             if len(in_flight) == ring:
                 finish_oldest()
             route = self.p2p, call.op, self._steps, self._slots
-            in_flight.append((Reduction(*route, spans, buffers[index % ring], produce), spans))
+            in_flight.append((start(*route, spans, buffers[index % ring], produce), spans))
         if share:
             while in_flight:
                 finish_oldest()
@@ -218,6 +252,10 @@ class PipelineBackend(AsyncTransport):
         rows = max(span.rows for span in rounds[0])
         ring = min(len(rounds), max(2, room_in_rows // max(rows, 1)))
         return rounds, self._scratch.take((ring, slots, rows, call.width), call.dtype)
+
+    def _on_the_wire(self, call: Call) -> Call:
+        """In as many chunks as the exact call: a link that wants compression is slow."""
+        return codec.on_the_wire(call)._replace(chunks=self._chunks(call))
 
     def _chunks(self, call: Call) -> int:
         sizes, longest = self._sizes, max(call.splits)

@@ -8,11 +8,13 @@ transfer; a buffer is reused only after that wait.
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 from torch import Tensor
 
-from tp_layers.kernels.backends.pieces import Consumer, Producer
+from tp_layers.kernels.backends.pieces import Consumer, Producer, rows_like
 from tp_layers.kernels.backends.pipeline.routes import Step
+from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.p2p import PointToPoint, Transfer
 from tp_layers.kernels.comm.schedule import Round, Span
 from tp_layers.kernels.compute.reduce import sum_terms
@@ -72,6 +74,22 @@ class Gather:
             self._posted += 1
 
 
+class PackedGather(Gather):
+    """Its places hold packed rows. It unpacks each peer's piece into `whole` as it arrives."""
+
+    def __init__(self, whole: Tensor, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._whole = whole
+
+    def finish_round(self, consume: Consumer | None) -> None:
+        def unpack(piece: Tensor, start: int) -> None:
+            values = codec.unpack(piece, rows_like(self._whole, piece, start))
+            if consume is not None:
+                consume(values, start)
+
+        super().finish_round(unpack)
+
+
 class Slots:
     """How a round of a reduction lies in a buffer [slots, rows, width].
 
@@ -124,8 +142,12 @@ class Reduction:
     def _slot(self, owner: int, index: int) -> Tensor:
         return self._buffer[self._slots.first[owner] + index, : self._spans[owner].rows]
 
+    def _place(self, owner: int) -> Tensor:
+        """Of this rank's term."""
+        return self._slot(owner, 0)
+
     def _term(self, owner: int) -> Tensor:
-        term, span = self._slot(owner, 0), self._spans[owner]
+        term, span = self._place(owner), self._spans[owner]
         if span.rows:
             self._produce(term, span.start)
         return term
@@ -138,7 +160,36 @@ class Reduction:
         return total
 
     def _sum(self, owner: int, out: Tensor, bias: Tensor | None) -> None:
+        sum_terms(out, self._arrived(owner), bias)
+
+    def _arrived(self, owner: int) -> Tensor:
+        """[terms, rows, width], with the slot of this rank's own first."""
         while self._in_flight:
             self._in_flight.popleft().wait()
         first = self._slots.first[owner]
-        sum_terms(out, self._buffer[first : first + self._slots.terms[owner], : len(out)], bias)
+        return self._buffer[first : first + self._slots.terms[owner], : self._spans[owner].rows]
+
+
+class PackedReduction(Reduction):
+    """Its buffer holds packed rows. This rank's terms stay outside it, and exact, until they leave.
+
+    So whatever the rank count, a term is rounded once, and on another host once more in its sum.
+    """
+
+    def __init__(self, like: Tensor, *arguments: Any) -> None:
+        self._like = like  # has the dtype and width of a term
+        self._own_terms: dict[int, Tensor] = {}
+        super().__init__(*arguments)
+
+    def _place(self, owner: int) -> Tensor:
+        self._own_terms[owner] = self._like.new_empty(self._spans[owner].rows, self._like.shape[1])
+        return self._own_terms[owner]
+
+    def _partial_sum(self, owner: int) -> Tensor:
+        total = self._term(owner)
+        if self._slots.terms[owner] > 1:
+            self._sum(owner, total, None)
+        return codec.pack(self._own_terms.pop(owner), self._slot(owner, 0))
+
+    def _sum(self, owner: int, out: Tensor, bias: Tensor | None) -> None:
+        codec.unpack_sum(self._arrived(owner)[1:], out, self._own_terms[owner], bias)

@@ -19,6 +19,7 @@ from tp_layers.kernels.comm.schedule import Round, plan_rounds
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient, sum_parts
+from tp_layers.kernels.errors import warn_once
 
 # Shards below this are multiplied as one matrix: two small GEMMs cost more than a short wait.
 _THIN_ROWS = 256
@@ -43,6 +44,8 @@ class _Layout(NamedTuple):
 
 
 def _lay_out(step: Lockstep, rank: int, call: Call, slots: int, splits: tuple[int, ...]) -> _Layout:
+    if call.compress:
+        warn_once(f"shm ignores compress={call.compress!r}: nothing travels within one host")
     most_rows = step.halves.shape[1] // (slots * len(splits) * call.row_bytes)
 
     def views(spans: Round, half: Tensor) -> _Views:
@@ -66,6 +69,7 @@ class SharedMemoryBackend(Transport):
     name = "shm"
     device_types = ("cpu",)
     trusted = True
+    compresses = True  # it takes such calls, and runs them exactly
 
     def __init__(self, p2p: PointToPoint, device: torch.device) -> None:
         super().__init__(p2p, device)

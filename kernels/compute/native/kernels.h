@@ -10,6 +10,7 @@
 
 #include "cell.h"
 #include "gemm.h"
+#include "int8.h"
 #include "sum.h"
 
-const Kernels KERNELS = {NAME, PANEL, TERMS, gemm, pack, sum, cell, cell_grad};
+const Kernels KERNELS = {NAME, PANEL, TERMS, gemm, pack, sum, cell, cell_grad, pack_int8, unpack_int8};

@@ -115,6 +115,31 @@ BINDING(sum) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *run_int8(RowKernel kernel, Int8 s, Tensor values, int threads) {
+    s.values = values.matrix.data, s.dtype = values.matrix.dtype;
+    s.cols = values.cols, s.blocks = ceil_div(s.cols, INT8_BLOCK);
+    WITHOUT_GIL(run_rows(kernel, &s, values.rows, s.cols, threads));
+    Py_RETURN_NONE;
+}
+
+BINDING(pack_int8) {
+    Tensor values;
+    Int8 s = {0};
+    int threads;
+    if (!PyArg_ParseTuple(args, "O&O&i", TENSOR(values), DATA(s.packed), &threads)) return NULL;
+    return run_int8(active->pack_int8, s, values, threads);
+}
+
+BINDING(unpack_int8) {
+    Tensor out;
+    Int8 s;
+    int threads;
+    if (!PyArg_ParseTuple(args, "O&O&nnO&O&i", TENSOR(out), DATA(s.packed), &s.count, &s.term_stride,
+                          DATA(s.own), DATA(s.bias), &threads))
+        return NULL;
+    return run_int8(active->unpack_int8, s, out, threads);
+}
+
 BINDING(cell) {
     Cell s;
     Tensor c;
@@ -201,6 +226,8 @@ static PyMethodDef methods[] = {
     METHOD(packed_size, "The floats that pack writes for b."),
     METHOD(pack, "Lay b out once for many calls of gemm."),
     METHOD(sum, "out = sum(parts) + bias"),
+    METHOD(pack_int8, "Rotate rows by blocks, and round them to 8 bits."),
+    METHOD(unpack_int8, "out = own + sum(unpacked terms) + bias"),
     METHOD(cell, "One LSTM step."),
     METHOD(cell_grad, "The gradient of one LSTM step."),
     METHOD(publish, "Advance a shared counter, with release order."),

@@ -42,6 +42,15 @@ typedef struct {
     char *out, **parts, *bias;
 } Sum;
 
+/* values [rows, cols] <-> packed [rows, blocks * (INT8_BLOCK + 2)]. Unpacking adds own, `count`
+ * packed terms that lie `term_stride` bytes apart, and bias. */
+enum { INT8_BLOCK = 64 };
+typedef struct {
+    idx cols, blocks, count, term_stride;
+    int dtype;
+    char *values, *packed, *own, *bias;
+} Int8;
+
 /* One LSTM step on contiguous [batch, units] and [batch, 4 units] tensors. The gates
  * lie in the order i, f, j, o if forget == 1, and i, j, f, o if forget == 2. */
 typedef struct {
@@ -64,7 +73,7 @@ typedef struct {
     idx terms; /* 2: gemm and pack take bf16 alone, and multiply it in pairs */
     void (*gemm)(const Product *, float *scratch);
     void (*pack)(float *packed, Matrix b, idx k, idx n);
-    RowKernel sum, cell, cell_grad;
+    RowKernel sum, cell, cell_grad, pack_int8, unpack_int8;
 } Kernels;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_bf16;
