@@ -2,18 +2,21 @@
 
 import importlib
 import itertools
+import os
 import signal
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 from tp_layers.recipes import commands
 from tp_layers.recipes.environment import set_cuda_connections
 from tp_layers.recipes.errors import UserError, did_you_mean, print_error
-from tp_layers.recipes.recipe import Recipe, load_recipe, presets
+from tp_layers.recipes.recipe import PATHS, Recipe, load_recipe, presets
 from tp_layers.recipes.run_folder import RunFolder
 
 # name: (arguments, module, function)
@@ -31,7 +34,7 @@ _RUN_HELP = "Run a Megatron script with --use-coc: torchrun ... -m tp_layers run
 def main() -> None:
     try:
         sys.exit(_dispatch(*sys.argv[1:]))
-    except UserError as error:
+    except (UserError, OSError) as error:
         print_error(str(error))
         sys.exit(1)
     except KeyboardInterrupt:
@@ -55,11 +58,16 @@ def _dispatch(name: str = "--help", *arguments: str) -> int:
             f"unknown command {name!r}{did_you_mean(name, ['train', 'run', *_COMMANDS])}"
         )
     kind, module, function = _COMMANDS[name]
-    command: object = tyro.cli(kind, args=arguments, prog=f"tp-layers {name}")
-    try:
-        return getattr(importlib.import_module(f"tp_layers.recipes.{module}"), function)(command)
-    except OSError as error:
-        raise UserError(str(error)) from None
+    command = _parse(kind, arguments, name)
+    return getattr(importlib.import_module(f"tp_layers.recipes.{module}"), function)(command)
+
+
+def _parse(kind: type, arguments: Sequence[str], name: str, **options: Any) -> Any:
+    """Expands `~`, which a shell leaves alone in quotes and in --out=~/run."""
+    command: Any = tyro.cli(kind, args=arguments, prog=f"tp-layers {name}", **options)
+    paths = {key: getattr(command, key, None) for key in (*PATHS, "model", "out")}
+    expanded = {k: os.path.expanduser(v) for k, v in paths.items() if isinstance(v, str)}
+    return replace(command, **expanded)
 
 
 def _print_help() -> int:
@@ -77,16 +85,14 @@ def _run(script: str = "--help", *arguments: str) -> int:
         return 0
     from tp_layers.recipes.run_script import run_script
 
-    run_script(Path(script), list(arguments))
+    run_script(Path(os.path.expanduser(script)), list(arguments))
     return 0
 
 
 def _train(arguments: list[str]) -> int:
     def parse(base: Recipe) -> commands.Train:
         default = commands.Train(**vars(base))
-        return tyro.cli(
-            commands.Train, args=arguments, default=default, prog="tp-layers train RECIPE"
-        )
+        return _parse(commands.Train, arguments, "train RECIPE", default=default)
 
     if not arguments or arguments[0].startswith("-"):
         if "-h" in arguments or "--help" in arguments:

@@ -16,3 +16,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def print_error(message: str) -> None:
     print(f"tp-layers: error: {message}", file=sys.stderr, flush=True)
+
+
+def print_warning(message: str) -> None:
+    print(f"tp-layers: warning: {message}", file=sys.stderr, flush=True)

@@ -43,6 +43,18 @@ def default_ranks(device_type: str) -> int:
     return ranks_of_torchrun() or (2 if on_cpu else min(2, torch.accelerator.device_count()))
 
 
+def local_ranks(ranks: int) -> int:
+    """Those of a job's ranks that run on this host."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if ranks_of_torchrun() else ranks
+
+
+def choose_device_type(wanted: str) -> str:
+    available = best_device_type()
+    if wanted not in ("auto", "cpu", available):
+        raise UserError(f"torch finds no {wanted} device")
+    return available if wanted == "auto" else wanted
+
+
 def check_backend(name: str) -> None:
     try:
         if forced := name or settings.backend():
@@ -65,11 +77,7 @@ def launch(job: Job, ranks: int, device_type: str = "auto", share_devices: bool 
         raise UserError(f"a job needs at least one rank, got {ranks}")
     if (joined := ranks_of_torchrun()) not in (None, ranks):
         raise UserError(f"torchrun started {joined} ranks, but this command needs {ranks}")
-    available = best_device_type()
-    if device_type not in ("auto", "cpu", available):
-        raise UserError(f"torch finds no {device_type} device")
-    device_type = available if device_type == "auto" else device_type
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if joined else ranks
+    device_type, local = choose_device_type(device_type), local_ranks(ranks)
     shares = device_type == "cpu" or (share_devices and device_type == "cuda")
     if not shares and local > (count := torch.accelerator.device_count()):
         raise UserError(
@@ -114,6 +122,8 @@ def _run_rank(job: Job, device_type: str, address: str, report: Callable[[str], 
         report(str(error))
     except (CommunicationError, OSError) as error:
         report(f"on rank {rank}: {error}")
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        report(f"rank {rank} ran out of memory. {error}".strip())
     except Exception:
         report(f"rank {rank} failed\n{traceback.format_exc().rstrip()}")
     return 1

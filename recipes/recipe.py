@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import os
 import re
+import reprlib
 import tomllib
 import typing
 from dataclasses import dataclass
@@ -15,16 +17,19 @@ import tomli_w
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.recipes.data.text_files import read_text
 from tp_layers.recipes.errors import UserError, did_you_mean
+from tp_layers.recipes.json_files import check_depth, check_format
 
 FORMAT = 1
+PATHS = ("data", "tokenizer", "init_from")
 _Config = TypeVar("_Config")
 
 
 @dataclass(frozen=True)
 class Recipe:
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    """The model's shape."""
     init_from: str = ""
-    """A Hugging Face GPT-2 or Llama (name or folder), or a run, to start from."""
+    """A run, or a Hugging Face GPT-2, Llama, Mistral, Qwen2 or Qwen3, to start from."""
 
     data: str = ""
     """A text or JSON Lines file, a folder of them, or a .bin/.idx prefix.
@@ -38,6 +43,7 @@ class Recipe:
     """The end of the corpus that is held out."""
 
     steps: int = 2000
+    """Optimizer steps to train for."""
     context: int = 64
     """Tokens in a sequence; for an LSTM, the steps that gradients flow back through."""
     batch: int = 12
@@ -45,48 +51,61 @@ class Recipe:
     micro_batch: int = 0
     """Sequences that a rank takes at once, accumulating gradients. 0 means its whole share."""
     lr: float = 1e-3
+    """The learning rate at its peak."""
     min_lr: float = 1e-4
     """Where the decay ends; never above lr."""
     warmup: int = 100
+    """Steps in which the learning rate rises from 0."""
     decay: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warmup."""
     beta1: float = 0.9
+    """Adam's decay for its mean of the gradients."""
     beta2: float = 0.99
+    """Adam's decay for its mean of the squared gradients."""
     weight_decay: float = 0.1
+    """AdamW's, on matrices only."""
     clip: float = 1.0
     """The largest gradient norm; 0 means no clipping."""
     seed: int = 1337
+    """Decides the initial weights, the order of the data, and dropout."""
 
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    """auto takes CUDA or Ascend if there is one, else the CPU."""
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Of weights and activations. The optimizer keeps fp32 copies."""
     tp: int = 1
     """Tensor-parallel ranks."""
     pp: int = 1
     """Pipeline stages."""
     dp: int = 0
     """Data-parallel copies. 0 means as many as torchrun's ranks allow, else 1."""
+    distributed_optimizer: bool = False
+    """Split Adam's state and the fp32 weights over the data-parallel copies, if there are any."""
     sequence_parallel: bool = True
+    """Split the sequence over the tensor-parallel ranks between their matmuls."""
     recompute: Literal["none", "selective", "full"] = "none"
     """Which of a transformer's activations backward computes again."""
     use_coc: bool = True
     """Fuse the collectives. Off: stock Megatron layers, or for an LSTM the reference backend."""
     coc_backend: str = ""
-    """Force a backend."""
+    """Force a backend, such as pipeline; `tp-layers verify` lists them. Default: automatic."""
     coc_parallel_num: int = 0
     """Chunks for each rank's rows. 0 means automatic."""
     coc_compress: Literal["off", "int8"] = "off"
     """int8 rounds what tensor-parallel ranks send each other to 8 bits, for slow links."""
 
     eval_every: int = 250
-    """0 means only at the last step."""
+    """Steps between evaluations. 0 means only at the last step."""
     eval_batches: int = 20
     """Batches of an evaluation before the last step, which reads 10 times as many."""
     save_every: int = 500
-    """0 means only at the last step."""
+    """Steps between checkpoints. 0 means only at the last step."""
     keep: int = 2
     """Checkpoints to keep."""
     sample_tokens: int = 200
     """Tokens to generate at the end."""
     tensorboard: bool = False
+    """Also write the metrics as TensorBoard events."""
 
 
 _AT_LEAST_ONE = {
@@ -102,6 +121,7 @@ _AT_LEAST_ONE = {
     "heads",
 }
 _BELOW_ONE = {"val_fraction", "beta1", "beta2", "dropout"}
+_LARGEST = 2**63  # TOML's and torch's limit for an integer
 
 
 def presets() -> list[str]:
@@ -113,7 +133,7 @@ def load_recipe(name: str) -> Recipe:
     """A preset, or a TOML file. Paths in a file are tried from its own folder first."""
     if name in presets():
         path = Path(str(resources.files("tp_layers.recipes.presets") / f"{name}.toml"))
-    elif not (path := Path(name)).is_file():
+    elif not os.path.isfile(path := Path(os.path.expanduser(name))):
         raise UserError(
             f"{name} is neither a file nor a preset ({', '.join(presets())})"
             + did_you_mean(name, presets())
@@ -123,8 +143,12 @@ def load_recipe(name: str) -> Recipe:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path}: {error}") from None
-    if (version := table.pop("format", FORMAT)) != FORMAT:
-        raise UserError(f"{path} has format {version!r}, and this tp-layers reads format {FORMAT}")
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None
+    except ValueError:
+        raise UserError(f"{path} holds a number that is too long") from None
+    check_depth(table, path)
+    check_format(table.pop("format", FORMAT), (FORMAT,), path)
     try:
         recipe = from_table(Recipe, table)
     except BadKey as error:
@@ -137,13 +161,11 @@ def load_recipe(name: str) -> Recipe:
 
 def with_absolute_paths(recipe: Recipe, base: Path) -> Recipe:
     def resolved(name: str) -> str:
-        path = base / Path(name).expanduser()
-        is_local = name not in ("", "bytes") and (path.exists() or Path(f"{path}.idx").exists())
+        path = base / (name := os.path.expanduser(name))
+        is_local = name not in ("", "bytes") and any(map(os.path.exists, (path, f"{path}.idx")))
         return str(path.resolve()) if is_local else name
 
-    paths: dict[str, Any] = {
-        k: resolved(getattr(recipe, k)) for k in ("data", "tokenizer", "init_from")
-    }
+    paths: dict[str, Any] = {key: resolved(getattr(recipe, key)) for key in PATHS}
     return dataclasses.replace(recipe, **paths)
 
 
@@ -163,12 +185,17 @@ def from_table(kind: type[_Config], table: dict[str, Any], prefix: str = "") -> 
             raise BadKey(key, f"unknown key {prefix + key!r}{hint}")
         if expected is ModelConfig and isinstance(value, dict):
             value = from_table(ModelConfig, value, "model.")
+        elif type(value) is int and abs(value) >= _LARGEST:
+            raise BadKey(key, f"{prefix}{key} is too large")
+        elif isinstance(value, str) and "\0" in value:
+            raise BadKey(key, f"{prefix}{key} holds a null character")
         elif expected is float and type(value) is int:
             value = float(value)
         choices = typing.get_args(expected)
         if value not in choices if choices else type(value) is not expected:
             wanted = f"one of {', '.join(choices)}" if choices else f"of type {expected.__name__}"
-            raise BadKey(key, f"{prefix}{key} must be {wanted}, got {value!r}")
+            wanted = "a table" if expected is ModelConfig else wanted
+            raise BadKey(key, f"{prefix}{key} must be {wanted}, got {reprlib.repr(value)}")
         values[key] = value
     return kind(**values)
 
@@ -186,6 +213,8 @@ def check_values(config: Recipe | ModelConfig, prefix: str = "") -> None:
             if not least <= value < limit:
                 bounds = f"at least {least}" + (" and below 1" if limit == 1 else "")
                 raise UserError(f"{prefix}{key} must be {bounds}, got {value}")
+            if type(value) is int and value >= _LARGEST:
+                raise UserError(f"{prefix}{key} is too large")
 
 
 def data_parallel_size(recipe: Recipe, ranks: int | None) -> int:

@@ -1,106 +1,86 @@
-"""Sharded checkpoints: a safetensors file for each rank, and a JSON index.
+"""Reading a sharded checkpoint: a safetensors file for each rank, and a JSON index.
 
-Neither format can hold code. A checkpoint is written under another name and renamed once every
-rank's file is on the disk, so one that has its name is whole.
+Neither format can hold code. The index says how each tensor's pieces join. From format 2 on it also
+has checksums: of the pieces, of the tokenizer's files, and of itself.
 """
 
+import contextlib
+import functools
 import json
-import shutil
-from collections.abc import Callable
+import os
+import weakref
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from tp_layers.recipes.data.hub import read_json
+from tp_layers.models.lm.config import ModelConfig
+from tp_layers.recipes.checkpoint.pruning import hold
+from tp_layers.recipes.checkpoint.stored_tensor import StoredTensor
 from tp_layers.recipes.errors import UserError
-from tp_layers.recipes.run_folder import sync, write_atomically
+from tp_layers.recipes.json_files import check_types, read_json
+from tp_layers.recipes.recipe import BadKey, check_values, from_table
+from tp_layers.recipes.run_folder import INDEX, RunFolder
 
-FORMAT = 1
-INDEX = "checkpoint.json"
-_INDEX_KEYS = {"step", "updates", "model", "corpus", "layout", "loss_scaler", "files", "tensors"}
-
-
-class Part(NamedTuple):
-    """A rank's part of a tensor. Parts join in rank order along `dim`, block by block."""
-
-    data: Tensor
-    dim: int = 0
-    blocks: int = 1
-
-
-def save_checkpoint(
-    folder: Path, parts: dict[str, Part], state: dict[str, Any], tokenizer: Path
-) -> None:
-    """All ranks call this together, each with the parts that it alone writes.
-
-    The `tokenizer` folder is copied in, so that a checkpoint is usable wherever it is moved.
-    """
-    partial = folder.with_name(f"{folder.name}.partial")
-    file = partial / f"rank-{dist.get_rank():05d}.safetensors"
-    layout = {name: {"dim": part.dim, "blocks": part.blocks} for name, part in parts.items()}
-
-    def write_parts() -> tuple[str, int, dict[str, Any]]:
-        partial.mkdir(parents=True, exist_ok=True)
-        save_file({name: part.data.detach().contiguous() for name, part in parts.items()}, file)
-        sync(file)
-        return file.name, file.stat().st_size, layout
-
-    def write_index() -> None:
-        index: dict[str, Any] = {"format": FORMAT, **state, "files": {}, "tensors": {}}
-        for name, size, held in written:
-            if not (partial / name).exists():
-                raise OSError(f"rank 0 cannot see {name}: the hosts must share the run folder")
-            index["files"][name] = size
-            for tensor, joining in held.items():
-                index["tensors"].setdefault(tensor, {**joining, "files": []})["files"].append(name)
-        for source in tokenizer.iterdir():
-            sync(shutil.copyfile(source, partial / source.name))
-        write_atomically(partial / INDEX, json.dumps(index))
-        sync(partial)
-        partial.rename(folder)
-        sync(folder.parent)
-
-    written = _together(write_parts, partial)
-    _together(write_index if dist.get_rank() == 0 else lambda: None, partial)
-
-
-def _together(action: Callable[[], Any], partial: Path) -> list[Any]:
-    """Every rank's result; or, if any could not write, the same error on all of them."""
-    outcome: tuple[Any, str | None]
-    try:
-        outcome = action(), None
-    except (OSError, SafetensorError) as error:
-        outcome = None, str(error)
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(outcomes, outcome)
-    if problem := next((problem for _, problem in outcomes if problem), None):
-        shutil.rmtree(partial, ignore_errors=True)
-        raise UserError(f"cannot write {partial}: {problem}. Earlier checkpoints are whole")
-    return [result for result, _ in outcomes]
-
-
-def remove_checkpoint(folder: Path) -> None:
-    """Renames it first, so that a kill never leaves half a checkpoint under a whole one's name."""
-    shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.removed")))
+FORMAT = 2
+_COMMON = {
+    "step": int,
+    "updates": int,
+    "model": dict,
+    "layout": dict,
+    "loss_scaler": (dict, None),
+    "files": {str: int},
+}
+_PIECE = {"file": str, "start": int, "stop": int, "crc32": str}
+_SHARD = {"shape": [int], "pieces": [_PIECE]}
+_SCHEMAS = {
+    1: {**_COMMON, "corpus": [int], "tensors": {str: {"dim": int, "blocks": int, "files": [str]}}},
+    2: {
+        **_COMMON,
+        "corpus": str,
+        "recipe": dict,
+        "copies": {str: int},
+        "tensors": {str: {"dim": int, "blocks": int, "dtype": str, "shards": [_SHARD]}},
+    },
+}
 
 
 class Checkpoint:
+    """While this object or a pickled copy of it lives, training does not prune its folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.index = read_json(folder / INDEX, FORMAT)
-        if missing := _INDEX_KEYS - self.index.keys():
-            raise UserError(f"{folder / INDEX} is damaged: it has no {min(missing)!r}")
-        for name, size in self.index["files"].items():
-            file = folder / Path(name).name
-            if not file.is_file():
-                raise UserError(f"the shard {file} is missing")
-            if (found := file.stat().st_size) != size:
-                raise UserError(f"the shard {file} is truncated: {found} bytes of {size}")
+        self._files: dict[str, Any] = {}
+        try:
+            weakref.finalize(self, os.close, hold(folder))
+            os.stat(folder / INDEX)  # it may have gone while we waited for the lock
+        except (FileNotFoundError, NotADirectoryError):
+            if folder.is_symlink() and not folder.exists():
+                raise UserError(f"{folder} links to {folder.readlink()}, which is gone") from None
+            raise UserError(f"{folder / INDEX} is missing") from None
+        self.index = _read_index(folder / INDEX)
+        try:
+            self.model = from_table(ModelConfig, self.index["model"], "model.")
+            check_values(self.model, "model.")
+        except (BadKey, UserError) as error:
+            raise UserError(f"{folder / INDEX}: {error.args[-1]}") from None
+        self._check_files()
+
+    @classmethod
+    def latest(cls, run: RunFolder) -> "Checkpoint | None":
+        while found := run.checkpoints():
+            try:
+                return cls(found[-1])
+            except UserError:
+                if os.path.lexists(found[-1]):  # else it was pruned just now, for a newer one
+                    raise
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self.folder,)
 
     def __contains__(self, name: str) -> bool:
         return name in self.index["tensors"]
@@ -110,14 +90,77 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         """The whole tensor."""
+        return self.stored(name).whole()
+
+    def stored(self, name: str) -> StoredTensor:
+        """Reads nothing until it is asked for a slice."""
         if name not in self:
             raise UserError(f"{self.folder} has no tensor {name}")
-        entry = self.index["tensors"][name]
-        files = [self.folder / Path(file).name for file in entry["files"]]
-        parts = [
-            read_tensor(file, name).tensor_split(entry["blocks"], entry["dim"]) for file in files
-        ]
-        return torch.cat([b for block in zip(*parts, strict=True) for b in block], entry["dim"])
+        entry, piece_in = self.index["tensors"][name], functools.partial(self._piece, name)
+        if self.index["format"] == 1:  # each file has a whole shard, and only it knows the shape
+            shards, dtype = [], ""
+            for file in entry["files"]:
+                data = piece_in(file)
+                piece = {"file": file, "start": 0, "stop": data.numel()}
+                shards.append({"shape": list(data.shape), "pieces": [piece]})
+                dtype = str(data.dtype).removeprefix("torch.")
+            entry = {**entry, "dtype": dtype, "shards": shards}
+        return StoredTensor(name, entry, self.folder, piece_in)
+
+    def _piece(self, name: str, file: str) -> Tensor:
+        path = self.folder / Path(file).name
+        try:
+            if file not in self._files:
+                self._files[file] = safe_open(path, "pt")
+            return self._files[file].get_tensor(name)  # a view of the mapped file
+        except FileNotFoundError:
+            raise UserError(f"the shard {path} is missing") from None
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+
+    def _check_files(self) -> None:
+        for name, size in self.index["files"].items():
+            file = self.folder / Path(name).name
+            if not file.is_file():
+                raise UserError(f"the shard {file} is missing")
+            if (found := file.stat().st_size) != size:
+                cause = "truncated" if found < size else "too long"
+                raise UserError(f"the shard {file} is {cause}: {found} bytes, not {size}")
+        for name, saved in self.index["copies"].items() if self.index["format"] > 1 else ():
+            if not (file := self.folder / Path(name).name).is_file():
+                raise UserError(f"{file} is missing")
+            if zlib.crc32(file.read_bytes()) != saved:
+                raise UserError(f"{file} is damaged: it is not what was saved")
+
+
+@contextlib.contextmanager
+def suggesting_an_older_checkpoint(run: RunFolder) -> Iterator[None]:
+    """For errors in reading the latest. Going back loses steps, so the user decides."""
+    try:
+        yield
+    except UserError as error:
+        if len(found := run.checkpoints()) < 2:
+            raise
+        raise UserError(f"{error}; move {found[-1]} away to resume from {found[-2].name}") from None
+
+
+def checksum_of(index: dict[str, Any]) -> int:
+    """Of what it says, however it is laid out."""
+    content = {key: value for key, value in index.items() if key != "crc32"}
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _read_index(path: Path) -> dict[str, Any]:
+    index = read_json(path, *_SCHEMAS)
+    if index["format"] > 1 and index.get("crc32") != checksum_of(index):
+        raise UserError(f"{path} is damaged: it is not what was saved")
+    check_types(index, _SCHEMAS[index["format"]], path)
+    if scaler := index["loss_scaler"]:
+        counters = ("scale", "growth_tracker", "hysteresis_tracker")
+        check_types(scaler, dict.fromkeys(counters, float), path, "loss_scaler")
+    if not 0 <= index["updates"] <= index["step"]:
+        raise UserError(f"{path} is damaged: {index['updates']} updates in {index['step']} steps")
+    return index
 
 
 def read_tensor(file: Path, name: str) -> Tensor:

@@ -9,16 +9,21 @@ The learning rate and the position in the data follow from the step.
 """
 
 import dataclasses
+import math
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from tp_layers.kernels.comm.group import group_of
-from tp_layers.models.lm.weights import shards_of
-from tp_layers.recipes.checkpoint.saved_model import read_whole
-from tp_layers.recipes.checkpoint.shards import Checkpoint, Part, save_checkpoint
+from tp_layers.kernels.comm.group import Group, group_of
+from tp_layers.models.lm.weights import BY_VOCABULARY, Shard, shards_of
+from tp_layers.recipes.checkpoint.saving import Part, save_checkpoint
+from tp_layers.recipes.checkpoint.shards import Checkpoint
+from tp_layers.recipes.checkpoint.stored_tensor import StoredTensor
+from tp_layers.recipes.checkpoint.unchanged import fixed_keys
+from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.parallel import on_every_rank
 from tp_layers.recipes.run_folder import RunFolder
 from tp_layers.recipes.train.engine import Engine
 
@@ -26,22 +31,21 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_state(engine: Engine, step: int, corpus: str, run: RunFolder) -> None:
-    group, parts = group_of(None), {}
+    group, parts, masters = group_of(None), {}, engine.masters()
+    copy = parallel_state.get_data_parallel_rank()
     for name, parameter, sharding in shards_of(engine.model, group):
         # The last stage's copy of a tied embedding is the first stage's.
         repeated = (sharding.dim is None and group.rank > 0) or getattr(parameter, "shared", False)
-        if repeated or parallel_state.get_data_parallel_rank() > 0:
+        if repeated or parameter not in masters or (copy > 0 and not engine.splits_optimizer):
             continue
-        master = _master(parameter)
+        master, start = masters[parameter]
         moments = engine.adam.state.get(master, {})  # none until a step has succeeded
-        for role, data in {
-            "weight": master,
-            **{m: moments[m] for m in _MOMENTS if m in moments},
-        }.items():
-            parts[f"{role}/{name}"] = Part(data, sharding.dim or 0, sharding.blocks)
+        held = {"weight": master, **{role: moments[role] for role in _MOMENTS if role in moments}}
+        place = group.rank, sharding.dim or 0, sharding.blocks, parameter.shape, start
+        parts |= {f"{role}/{name}": Part(data, *place) for role, data in held.items()}
     if engine.carry and group.rank == 0:
         for name, states in zip("hc", zip(*engine.carry.values(), strict=True), strict=True):
-            parts[f"carry/{name}"] = Part(torch.cat(states, 1), dim=1)
+            parts[f"carry/{name}"] = Part(torch.cat(states, 1), copy, dim=1)
     device = next(engine.model.parameters()).device
     for name, state in _random_states(device).items():
         parts[f"random/{dist.get_rank()}/{name}"] = Part(state.clone())
@@ -50,6 +54,7 @@ def save_state(engine: Engine, step: int, corpus: str, run: RunFolder) -> None:
         "step": step,
         "updates": engine.updates,
         "model": dataclasses.asdict(engine.model.shape),
+        "recipe": fixed_keys(engine.recipe),
         "corpus": corpus,
         "layout": _layout(engine, device),
         "loss_scaler": scaler and {key: float(v) for key, v in scaler.state_dict().items()},
@@ -57,44 +62,79 @@ def save_state(engine: Engine, step: int, corpus: str, run: RunFolder) -> None:
     save_checkpoint(run.checkpoint(step), parts, description, run.tokenizer)
 
 
-@torch.no_grad()
 def restore_state(engine: Engine, checkpoint: Checkpoint) -> int:
-    """Returns the step that the checkpoint follows."""
-    group, index = group_of(None), checkpoint.index
+    """Returns the step that the checkpoint follows. Damage that one rank finds stops all."""
+    on_every_rank(lambda: _read_state(engine, checkpoint))
+    if engine.splits_optimizer:  # each copy has read only its own part of the weights
+        with torch.no_grad():
+            engine.ddp.start_param_sync(force_sync=True)
+    return checkpoint.index["step"]
+
+
+@torch.no_grad()
+def _read_state(engine: Engine, checkpoint: Checkpoint) -> None:
+    group, index, masters = group_of(None), checkpoint.index, engine.masters()
     device = next(engine.model.parameters()).device
     engine.updates = index["updates"]
     for shard in shards_of(engine.model, group):
-        roles = ("weight", *_MOMENTS) if engine.updates else ("weight",)
-        wholes = {r: read_whole(checkpoint, engine.model.shape, r, shard.name) for r in roles}
-        own = {role: shard.cut(whole, group).to(device) for role, whole in wholes.items()}
-        master = _master(shard.parameter)
-        shard.parameter.copy_(master.copy_(own.pop("weight")))
+        if shard.parameter not in masters:
+            continue
+        master, start = masters[shard.parameter]
+        elements, own = range(start, start + master.numel()), {}
+        for role in ("weight", *_MOMENTS) if engine.updates else ("weight",):
+            stored = checkpoint.stored(f"{role}/{shard.name}")
+            found = _own_elements(stored, shard, group, elements, engine.model.shape.vocab_size)
+            own[role] = found.view_as(master).to(device, master.dtype)
+        master.copy_(own.pop("weight"))
+        shard.parameter.view(-1)[start : elements.stop].copy_(master.view(-1))
         if own:
             count = torch.tensor(float(engine.updates), device=device)
             engine.adam.state[master] = {**own, "step": count}
-    for group in engine.adam.param_groups:
-        group["step"] = engine.updates  # where apex's Adam counts
+    for settings in engine.adam.param_groups:
+        settings["step"] = engine.updates  # where apex's Adam counts
 
     scaler = getattr(engine.precision, "grad_scaler", None)
     if scaler and (saved := index["loss_scaler"]):
         counters = {key: int(value) for key, value in saved.items()}
         scaler.load_state_dict({**counters, "scale": torch.tensor([saved["scale"]])})
     if "carry/h" in checkpoint:
-        engine.carry = dict(
-            enumerate(
-                zip(*(_own_lanes(engine, checkpoint.read(f"carry/{n}")) for n in "hc"), strict=True)
-            )
-        )
+        h, c = (_own_lanes(engine, checkpoint.stored(f"carry/{name}")) for name in "hc")
+        engine.carry = dict(enumerate(zip(h, c, strict=True)))
     if index["layout"] == _layout(engine, device):
         prefix = f"random/{dist.get_rank()}/"
         _set_random_states(
             device, {n: checkpoint.read(prefix + n) for n in checkpoint.names(prefix)}
         )
-    return index["step"]
 
 
-def _master(parameter: Tensor) -> Tensor:
-    return getattr(parameter, "main_param", parameter)
+def _own_elements(
+    stored: StoredTensor, shard: Shard, group: Group, elements: range, vocab_size: int
+) -> Tensor:
+    """Part of this rank's flattened shard, for which only the rows that hold it are read.
+
+    The vocabulary's padding is zero, and need not be as long as it was.
+    """
+    shape, dim, blocks = shard.sharding
+    is_padded = shard.name in BY_VOCABULARY
+    height = vocab_size if is_padded else shape[0]
+    is_tall_enough = stored.shape[0] >= height if is_padded else stored.shape[0] == height
+    if stored.shape[1:] != shape[1:] or not is_tall_enough:
+        raise UserError(f"the saved {shard.name} has shape {list(stored.shape)}, not {list(shape)}")
+    row = math.prod(shard.parameter.shape[1:])
+    rows = range(elements.start // row, math.ceil(elements.stop / row))
+    block = shape[dim or 0] // blocks
+    own = range(block) if dim is None else range(block)[group.own(block)]
+    parts = []
+    for number in range(blocks):
+        box = [rows, *map(range, shape[1:])]
+        box[dim or 0] = range(own.start + number * block, own.stop + number * block)
+        if not dim:  # of this block's rows, those that are wanted and are not padding
+            first, end = (max(0, end - number * len(own)) for end in (rows.start, rows.stop))
+            wanted = box[0][first:end]
+            box[0] = range(wanted.start, min(wanted.stop, height))
+        parts.append(stored.read(box))
+    found = torch.cat(parts, dim or 0).view(-1)[elements.start % row :][: len(elements)]
+    return torch.nn.functional.pad(found, (0, len(elements) - len(found)))
 
 
 def _layout(engine: Engine, device: torch.device) -> dict[str, int | str]:
@@ -102,9 +142,9 @@ def _layout(engine: Engine, device: torch.device) -> dict[str, int | str]:
     return {"tp": recipe.tp, "pp": recipe.pp, "ranks": dist.get_world_size(), "device": device.type}
 
 
-def _own_lanes(engine: Engine, state: Tensor) -> tuple[Tensor, ...]:
-    copies = parallel_state.get_data_parallel_world_size()
-    share = state.chunk(copies, 1)[parallel_state.get_data_parallel_rank()]
+def _own_lanes(engine: Engine, state: StoredTensor) -> tuple[Tensor, ...]:
+    lanes = state.shape[1] // parallel_state.get_data_parallel_world_size()
+    share = state.narrow(1, lanes * parallel_state.get_data_parallel_rank(), lanes)
     share = share.to(next(engine.model.parameters()))
     return share.split(engine.recipe.micro_batch or share.shape[1], 1)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,13 +116,17 @@ class Engine:
         self.updates = 0  # steps that were not skipped
         config = model.config
         has_copies = parallel_state.get_data_parallel_world_size() > 1
+        self.splits_optimizer = has_copies and recipe.distributed_optimizer
         layout = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, overlap_grad_reduce=has_copies
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=has_copies,
+            use_distributed_optimizer=self.splits_optimizer,
         )
         self.ddp = DistributedDataParallel(config, layout, model)
         if not has_copies:  # or it would scale every gradient by 1 and send it to itself
             self.ddp.finish_grad_sync = lambda *args, **kwargs: None
-        self.optimizer = get_megatron_optimizer(_optimizer_config(recipe), [self.ddp])
+        options = _optimizer_config(recipe, self.splits_optimizer)
+        self.optimizer = get_megatron_optimizer(options, [self.ddp])
         self.precision = getattr(self.optimizer, "chained_optimizers", [self.optimizer])[0]
         self.adam = self.precision.optimizer
         if isinstance(self.adam, torch.optim.Adam):  # rather than apex's, which is fused already
@@ -145,6 +150,21 @@ class Engine:
             wd_incr_style="constant",
         )
 
+    def masters(self) -> dict[Tensor, tuple[Tensor, int]]:
+        """For each parameter, the fp32 tensor that Adam updates here, and where that starts in it.
+
+        The distributed optimizer gives a rank a run of a parameter's elements, or none of them.
+        """
+        if not self.splits_optimizer:
+            return {p: (getattr(p, "main_param", p), 0) for p in self.model.parameters()}
+        split = self.precision
+        parameters = chain(*split.model_fp32_groups, *split.model_float16_groups)
+        masters = chain(*split.shard_fp32_groups, *split.shard_fp32_from_float16_groups)
+        return {
+            parameter: (master, split._get_model_param_range_map(parameter)["param"].start)
+            for parameter, master in zip(parameters, masters, strict=True)
+        }
+
     def step(self, number: int, batch: Batch | np.ndarray, stop: bool = False) -> StepResult:
         batch = batch if isinstance(batch, Batch) else Batch.of(batch)
         self._schedule.step(number - self._schedule.num_steps)
@@ -165,7 +185,7 @@ class Engine:
         return StepResult(loss, float(grad_norm) if updated else None, lr, stops > 0)
 
 
-def _optimizer_config(recipe: Recipe) -> OptimizerConfig:
+def _optimizer_config(recipe: Recipe, is_split: bool) -> OptimizerConfig:
     return OptimizerConfig(
         lr=recipe.lr,
         min_lr=min(recipe.min_lr, recipe.lr),
@@ -177,4 +197,5 @@ def _optimizer_config(recipe: Recipe) -> OptimizerConfig:
         fp16=recipe.dtype == "fp16",
         params_dtype=DTYPES[recipe.dtype],
         initial_loss_scale=2.0**16,
+        use_distributed_optimizer=is_split,
     )

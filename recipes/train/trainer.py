@@ -4,7 +4,7 @@ import contextlib
 import math
 import signal
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,10 +12,10 @@ import torch.distributed as dist
 from tp_layers.kernels.stats import busiest_backend
 from tp_layers.models.lm.build import build_model
 from tp_layers.models.megatron.patch import patch_megatron
-from tp_layers.recipes.checkpoint.saved_model import open_model
-from tp_layers.recipes.checkpoint.shards import Checkpoint, remove_checkpoint
+from tp_layers.recipes.checkpoint.pruning import prune
+from tp_layers.recipes.checkpoint.saved_model import SavedModel
+from tp_layers.recipes.checkpoint.shards import Checkpoint, suggesting_an_older_checkpoint
 from tp_layers.recipes.checkpoint.training_state import restore_state, save_state
-from tp_layers.recipes.data import corpus
 from tp_layers.recipes.data.batches import Corpus
 from tp_layers.recipes.data.tokenizer import Tokenizer
 from tp_layers.recipes.errors import UserError
@@ -27,9 +27,16 @@ from tp_layers.recipes.train.engine import Engine, StepResult, evaluate, runtime
 from tp_layers.recipes.train.watch import Watcher
 
 
+class Start(NamedTuple):
+    """What rank 0 has settled for all ranks."""
+
+    digest: str  # of the corpus
+    source: Checkpoint | SavedModel | None  # to resume from, to fine-tune, or neither
+
+
 class Trainer:
     def __init__(
-        self, recipe: Recipe, run: RunFolder, data: Corpus, prefix: str, device: torch.device
+        self, recipe: Recipe, run: RunFolder, data: Corpus, start: Start, device: torch.device
     ) -> None:
         self.recipe, self.run, self.device = recipe, run, device
         training, self.held_out = data.split(recipe)
@@ -40,17 +47,13 @@ class Trainer:
             patch_megatron(
                 backend=runtime.backend, chunks=runtime.chunks, compress=runtime.compress
             )
-        self._corpus = corpus.digest(prefix)
-        if saved := run.checkpoints():
-            stored = (checkpoint := Checkpoint(saved[-1])).index["corpus"]
-            if stored != self._corpus and not corpus.matches(prefix, stored):
-                raise UserError(
-                    "data cannot change on --resume, and these tokens are not the run's"
-                )
+        self._corpus, source = start
+        if isinstance(source, Checkpoint):
             self.engine = Engine(build_model(recipe.model, runtime, device, None), recipe)
-            self.done = restore_state(self.engine, checkpoint)
+            with suggesting_an_older_checkpoint(run):
+                self.done = restore_state(self.engine, source)
         else:
-            weights = open_model(recipe.init_from).weights() if recipe.init_from else recipe.seed
+            weights = source.weights() if source else recipe.seed
             self.engine = Engine(build_model(recipe.model, runtime, device, weights), recipe)
             self.done = 0
         self.watcher: Watcher | None = None
@@ -121,8 +124,7 @@ class Trainer:
             self.watcher.sync()
         save_state(self.engine, step, self._corpus, self.run)
         if dist.get_rank() == 0:
-            for old in self.run.checkpoints()[: -self.recipe.keep]:
-                remove_checkpoint(old)
+            prune(self.run, self.recipe.keep)
 
 
 def _check_finite(row: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ class Watcher:
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(run.path / "tensorboard", purge_step=done + 1)
+            self._board = SummaryWriter(run.tensorboard, purge_step=done + 1)
 
     def record(self, row: Row) -> None:
         self._file.write(json.dumps(row) + "\n")
@@ -68,10 +68,10 @@ class Watcher:
 
 def _read_rows(run: RunFolder) -> list[Row]:
     rows = []
-    for line in run.metrics.read_text().splitlines() if run.metrics.exists() else []:
-        with contextlib.suppress(json.JSONDecodeError):  # the last line may be torn
+    for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
+        with contextlib.suppress(ValueError, RecursionError):  # the last line may be torn
             rows.append(json.loads(line))
-    return rows
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
 
 
 def _plot(run: RunFolder) -> None:
@@ -80,8 +80,8 @@ def _plot(run: RunFolder) -> None:
     figure, rows = Figure(figsize=(7, 4), layout="constrained"), _read_rows(run)
     axes = figure.subplots()
     for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
-        points = [row for row in rows if key in row]
+        points = [row for row in rows if isinstance(row.get(key), float)]
         axes.plot([p["step"] for p in points], [p[key] for p in points], style, label=label, lw=1)
     axes.set(xlabel="step", ylabel="loss (nats a token)", title=run.path.name)
     axes.legend()
-    figure.savefig(run.path / "loss.png", dpi=120)
+    figure.savefig(run.plot, dpi=120)

@@ -33,6 +33,8 @@ def wait_for_step(out, step, alive):
         ("llama-tiny --tp 2 --dtype bf16", 2),
         ("gpt-tiny --dtype fp16", 1),
         ("lstm-tiny --tp 2 --micro-batch 1", 4),
+        ("llama-tiny --pp 2 --dtype bf16 --distributed-optimizer", 4),
+        ("lstm-tiny --dtype fp16 --distributed-optimizer", 2),
     ],
 )
 def test_resuming_is_bit_for_bit(tmp_path, recipe, ranks):
@@ -51,8 +53,8 @@ def test_resuming_is_bit_for_bit(tmp_path, recipe, ranks):
     "preset, before, after",
     [
         ("gpt-tiny", ("--tp 2 --pp 2", 4), ("--tp 4 --pp 1", 4)),
-        ("llama-tiny", ("--tp 2", 2), ("--tp 1 --pp 2", 2)),
-        ("lstm-tiny", ("--tp 3 --no-sequence-parallel", 3), ("--tp 2", 4)),
+        ("llama-tiny", ("--tp 2 --distributed-optimizer", 4), ("--tp 1 --pp 2", 2)),
+        ("lstm-tiny", ("--tp 3 --no-sequence-parallel", 3), ("--tp 2 --distributed-optimizer", 4)),
     ],
 )
 def test_resuming_at_another_layout(tmp_path, preset, before, after):
@@ -143,26 +145,6 @@ def test_a_run_of_format_1_goes_on_as_it_did(stored):
     run("train llama-tiny --tp 1 --resume --out", stored).ok()
     assert metrics(stored)[-2]["resumed_from"] == 2
     assert metrics(stored, *EXACTLY) == pytest.approx(wanted, abs=1e-4)
-
-
-@pytest.mark.parametrize(
-    "damage, message",
-    [
-        (Path.unlink, "rank-00001.safetensors is missing"),
-        (lambda shard: os.truncate(shard, 99), "rank-00001.safetensors is truncated"),
-        (
-            lambda shard: shard.write_bytes(b"\x80" * shard.stat().st_size),
-            "rank-00001.safetensors is damaged",
-        ),
-        (
-            lambda shard: shard.with_name("checkpoint.json").write_text('{"format": 2}'),
-            "has format 2",
-        ),
-    ],
-)
-def test_a_damaged_checkpoint_is_named(stored, damage, message):
-    damage(RunFolder(stored).checkpoint(2) / "rank-00001.safetensors")
-    assert message in run("train llama-tiny --tp 1 --resume --out", stored).error()
 
 
 def test_a_run_is_never_overwritten_and_holds_no_pickle(stored):

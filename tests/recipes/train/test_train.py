@@ -55,6 +55,7 @@ def test_gpt_tiny_as_a_user_runs_it(tmp_path):
             {
                 "--tp 2 --pp 2 --micro-batch 2": 4,
                 "--tp 2 --no-sequence-parallel --recompute full": 2,
+                "--pp 2 --micro-batch 1 --distributed-optimizer": 4,
             },
         ),
         (
