@@ -1,5 +1,6 @@
 """The `tp-layers` command. It imports torch only once the arguments are known to be good."""
 
+import argparse
 import importlib
 import itertools
 import os
@@ -81,7 +82,11 @@ def _print_help() -> int:
 
 def _run(script: str = "--help", *arguments: str) -> int:
     if script in ("-h", "--help"):
-        print(_RUN_HELP)
+        from tp_layers.models.megatron import flags
+
+        parser = argparse.ArgumentParser("tp-layers run SCRIPT", description=_RUN_HELP)
+        flags.register(parser, with_mindspeeds=True)
+        parser.print_help()
         return 0
     from tp_layers.recipes.run_script import run_script
 

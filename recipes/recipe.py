@@ -32,10 +32,10 @@ class Recipe:
     """A run, or a Hugging Face GPT-2, Llama, Mistral, Qwen2 or Qwen3, to start from."""
 
     data: str = ""
-    """A text or JSON Lines file, a folder of them, or a .bin/.idx prefix.
+    """A file of text, records or conversations, a folder of them, or a .bin/.idx prefix.
     Default: Python's help texts."""
     field: str = "text"
-    """The field of JSON Lines records that holds the text."""
+    """The field or column that holds a record's text or messages."""
     tokenizer: str = ""
     """'bytes', or a Hugging Face tokenizer's name, folder or file.
     Default: init_from's, else bytes."""

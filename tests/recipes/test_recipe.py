@@ -6,7 +6,6 @@ import pytest
 
 from tp_layers.recipes import cli, recipe
 from tp_layers.recipes.errors import UserError
-from tp_layers.recipes.run_folder import RunFolder
 from tp_layers.recipes.train import command
 
 
@@ -35,6 +34,16 @@ def test_every_preset_is_sound_and_survives_saving(name, tmp_path):
         ('dtype = "fp8"', "dtype must be one of fp32, bf16, fp16"),
         ("\nsteps = ", "line 2"),
         ("format = 2", "has format 2"),
+        ("format = true", "has format True"),
+        ("model = 3", "model must be a table"),
+        ("[[model]]\nwidth = 3", "model must be a table"),
+        ("[steps]\nto = 3", "steps must be of type int"),
+        ("data = 2024-01-01", "data must be of type str"),
+        ('data = "a\\u0000"', "data holds a null character"),
+        pytest.param("lr = 1" + "0" * 400, "lr is too large", id="no float"),
+        pytest.param("lr = 1" + "0" * 5000, "number that is too long", id="no int"),
+        pytest.param("steps = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="arrays"),
+        pytest.param("steps" + ".a" * 900 + " = 1", "nested too deeply", id="keys"),
     ],
 )
 def test_a_bad_recipe_gets_its_line_and_cause(tmp_path, text, message):
@@ -59,6 +68,14 @@ def test_paths_in_a_recipe_start_at_its_folder(tmp_path):
         ("gpt-tiny --dp 5", "batch (12) must divide by dp"),
         ("gpt-tiny --tp 2 --context 7", "context (7) must divide by tp"),
         ("gpt-tiny --steps 0", "steps must be at least 1"),
+        (f"gpt-tiny --seed {2**64}", "seed is too large"),
+        ("gpt-tiny --model.width 1000000", "GiB of memory on this host"),
+        ("gpt-tiny --model.layers 1000000", "GiB of memory on this host"),
+        ("gpt-tiny --model.layers 100000000 --model.width 4 --batch 1", "GiB of memory"),
+        ("gpt-tiny --model.positions 10000000000", "GiB of memory"),
+        ("llama-tiny --context 1000000000", "GiB of memory"),
+        ("lstm-tiny --model.width 1000000", "GiB of memory"),
+        ("lstm-tiny --tp 1000000 --no-sequence-parallel", "GiB of memory"),
         ("gpt-tiny --lr nan", "lr must be at least 0"),
         ("gpt-tiny --coc-backend smh", "unknown backend 'smh'"),
         ("gpt-tiny --coc-compress int8 --no-use-coc", "--coc-compress needs the fused layers"),
@@ -75,13 +92,6 @@ def test_the_impossible_is_refused_before_any_rank_starts(
     with mock.patch.object(command, "launch") as launch, pytest.raises(SystemExit, match="1"):
         cli.main()
     assert message in capsys.readouterr().err and not launch.called and not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("name", ["recipe.toml", "metrics.jsonl", "tokens.bin"])
-def test_a_run_does_not_overwrite_the_users_own_files(tmp_path, name):
-    (tmp_path / name).write_text("steps = 1")
-    with pytest.raises(UserError, match="would overwrite"):
-        command.train(recipe.Recipe(), RunFolder(tmp_path), resume=True)
 
 
 def test_torchruns_ranks_must_fit_the_layout():

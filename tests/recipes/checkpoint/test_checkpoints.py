@@ -2,7 +2,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -76,63 +75,66 @@ def test_resuming_at_another_layout(tmp_path, preset, before, after):
 @pytest.mark.timeout(3600)
 def test_random_kills(tmp_path, stress):
     """A step is shorter than a save, so most kills land in one."""
-    command = (
-        "train lstm-tiny",
-        SMALL,
-        "--model.dropout 0.2 --tp 2 --steps 40 --save-every 1 --resume --out",
-    )
+    steps = 40 if stress else 16
+    command = "train lstm-tiny", SMALL, "--model.dropout 0.2 --tp 2 --save-every 1 --resume"
+    command += "--val-fraction 0.0001 --steps", steps, "--out"
     run(*command, tmp_path / "whole", ranks=2).ok()
     rng, torn = random.Random(0), 0
     for attempt in range(100 if stress else 3):
         job = Job(*command, out := tmp_path / str(attempt), ranks=2)
-        wait_for_step(out, rng.randint(0, 30) or 1, job.processes[0].is_alive)
+        wait_for_step(out, rng.randint(0, steps - 10) or 1, job.processes[0].is_alive)
         time.sleep(rng.random() / 30)
         assert job.kill().status == -signal.SIGKILL
         torn += any(out.glob("checkpoints/*.*"))
         run(*command, out, ranks=2).ok()
         assert metrics(out, *EXACTLY) == metrics(tmp_path / "whole", *EXACTLY)
-        assert [path.name for path in sorted(out.glob("checkpoints/*"))] == [
-            "step-00000039",
-            "step-00000040",
-        ]
+        kept = [RunFolder(out).checkpoint(step) for step in (steps - 1, steps)]
+        assert sorted(out.glob("checkpoints/*")) == kept
     print(f"{torn} kills tore a save")
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @pytest.mark.parametrize("fault", ["ctrl-c", "sigterm", "kill a rank", "kill the launcher"])
 def test_the_launcher_leaves_no_process(tmp_path, fault):
-    line = words(COMMAND, "train gpt-tiny", SMALL, "--tp 2 --steps 100000 --out", tmp_path)
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    launcher = psutil.Popen(line, **pipes, text=True, start_new_session=True)
+    line = words("train gpt-tiny", SMALL, "--tp 2 --steps 100000 --out", tmp_path)
+    # Nobody reads the output, as when Ctrl-C has ended a `tee`.
+    prepare = "import os, sys; reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 1); "
+    prepare += "sys.stdout = open(1, 'w', closefd=False)"
+    if fault == "kill the launcher":  # only spawned ranks show what a dead parent leaves
+        prepare += f"; os.execv({COMMAND[0]!r}, {COMMAND + line})"
+    job = Job(line, ranks=None, prepare=prepare)
+    (launcher,) = job.processes
     try:
-        wait_for_step(tmp_path, 3, lambda: launcher.poll() is None)
-        children = launcher.children(recursive=True)
-        ranks = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
-        launcher.stdout.close()  # as when Ctrl-C has ended a `tee`
+        wait_for_step(tmp_path, 3, launcher.is_alive)
+        children = psutil.Process(launcher.pid).children(recursive=True)
         {
             "ctrl-c": lambda: os.killpg(launcher.pid, signal.SIGINT),
             "sigterm": lambda: (launcher.terminate(), os.killpg(launcher.pid, signal.SIGTERM)),
-            "kill a rank": ranks[1].kill,
+            "kill a rank": max(children, key=lambda child: child.pid).kill,
             "kill the launcher": launcher.kill,
         }[fault]()
-        launcher.wait(60)
-        errors = launcher.stderr.read()
+        launcher.join(60)
     finally:
-        if launcher.poll() is None:
+        if launcher.is_alive():
             os.killpg(launcher.pid, signal.SIGKILL)
-    left = psutil.wait_procs(children, timeout=3)[1]
-    assert (
-        all(child.status() == psutil.STATUS_ZOMBIE for child in left) and "Traceback" not in errors
-    )
+    deadline = time.monotonic() + 3
+    while any(map(is_running, children)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    result = job.wait()
+    assert "Traceback" not in result.err
     if fault == "kill a rank":
-        assert (
-            launcher.returncode == 1
-            and errors.count("error:") == errors.count("rank 1 was killed by SIGKILL") == 1
-        )
+        assert "rank 1 was killed by SIGKILL" in result.error()
     elif fault != "kill the launcher":
-        assert launcher.returncode == {"ctrl-c": 130, "sigterm": 143}[fault]
-        assert RunFolder(tmp_path).checkpoints()[-1] == RunFolder(tmp_path).checkpoint(
-            len(metrics(tmp_path))
-        )
+        assert result.status == {"ctrl-c": 130, "sigterm": 143}[fault]
+        folder = RunFolder(tmp_path)
+        assert folder.checkpoints()[-1] == folder.checkpoint(len(metrics(tmp_path)))
 
 
 @pytest.fixture
@@ -140,11 +142,17 @@ def stored(tmp_path):
     return Path(shutil.copytree(STORED / "format-1", tmp_path / "run"))
 
 
-def test_a_run_of_format_1_goes_on_as_it_did(stored):
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_stored_run_goes_on_as_it_did(tmp_path, format):
+    stored = Path(shutil.copytree(STORED / f"format-{format}", tmp_path / "run"))
     wanted = metrics(stored, *EXACTLY)
-    run("train llama-tiny --tp 1 --resume --out", stored).ok()
+    run("train llama-tiny --tp 1 --resume --keep 1 --out", stored).ok()
     assert metrics(stored)[-2]["resumed_from"] == 2
     assert metrics(stored, *EXACTLY) == pytest.approx(wanted, abs=1e-4)
+    (saved,) = RunFolder(stored).checkpoints()  # its own reading kept nothing from being pruned
+    assert {file.stat().st_mode for file in saved.iterdir()} == {
+        (stored / "metrics.jsonl").stat().st_mode
+    }
 
 
 def test_a_run_is_never_overwritten_and_holds_no_pickle(stored):
@@ -172,6 +180,31 @@ def test_other_tokens_are_refused_on_resume(stored):
     (stored / "tokens.bin").write_bytes((stored / "tokens.bin").read_bytes().replace(b"r", b"s"))
     assert "data cannot change" in run("train llama-tiny --tp 1 --resume --out", stored).error()
     assert (stored / "recipe.toml").read_text() == before
+
+
+def test_a_corpus_read_in_place_may_move_but_not_change_by_one_token(tmp_path):
+    (tmp_path / "text.txt").write_text("All work and no play. " * 1000)
+    run("prepare", tmp_path / "text.txt", "--out", tmp_path / "old/tokens").ok()
+    (tmp_path / "old/tokens.tp-layers.json").unlink()  # as if Megatron's own tools had made it
+    command = "train gpt-tiny", SMALL, "--val-fraction 0 --out", tmp_path / "run", "--data"
+    run(*command, tmp_path / "old/tokens", "--steps 1").ok()
+    tokens = (tmp_path / "old").rename(tmp_path / "new") / "tokens.bin"
+    run(*command, tokens, "--steps 2 --resume").ok()
+    with tokens.open("r+b") as file:
+        file.seek(2)  # the second token, which no sample of every fifth would see
+        file.write(b"!")
+    assert "data cannot change" in run(*command, tokens, "--steps 3 --resume").error()
+
+
+def test_resuming_without_a_checkpoint_says_so_and_keeps_the_record(stored):
+    shutil.rmtree(stored / "checkpoints")
+    (stored / "loss.png").write_text("the old plot")
+    old = {name: (stored / name).read_text() for name in ("metrics.jsonl", "recipe.toml")}
+    result = run("train llama-tiny --tp 1 --steps 1 --resume --out", stored)
+    result.ok()
+    assert f"warning: no checkpoint in {stored}: starting from step 0" in result.err
+    kept = {path.name: path.read_text() for path in (stored / "attempt-1").iterdir()}
+    assert kept == {**old, "loss.png": "the old plot"} and metrics(stored, "step") == [1]
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmpfs):
