@@ -70,7 +70,7 @@ def workspace_bytes(device_type: str) -> int:
 
 def shm_directory() -> str:
     default = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
-    return _read("TP_LAYERS_SHM_DIR") or default
+    return os.path.expanduser(_read("TP_LAYERS_SHM_DIR") or default)
 
 
 def tune() -> bool | None:
@@ -81,5 +81,5 @@ def tune() -> bool | None:
 
 
 def cache_directory() -> str:
-    caches = _read("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return _read("TP_LAYERS_CACHE_DIR") or os.path.join(caches, "tp-layers")
+    caches = _read("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.expanduser(_read("TP_LAYERS_CACHE_DIR") or os.path.join(caches, "tp-layers"))

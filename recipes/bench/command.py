@@ -16,6 +16,7 @@ from tp_layers.kernels.compute.gemm import cpu_must_widen
 from tp_layers.kernels.stats import busiest_backend, stats
 from tp_layers.models.device import describe_device
 from tp_layers.recipes.bench import layer_suites, link_suite, op_suite, report, transformers_suite
+from tp_layers.recipes.bench.switches import compressed
 from tp_layers.recipes.bench.timing import Variant, measure
 from tp_layers.recipes.commands import Bench
 from tp_layers.recipes.errors import UserError
@@ -49,7 +50,7 @@ def bench(command: Bench) -> int:
             f"unknown variant {unknown.pop()!r}: choose from {', '.join(report.BASELINES)}, gemm"
         )
     if "link" in command.suites:
-        link_suite.check_interface(command.interface)
+        link_suite.check_arguments(command.interface, command.busy)
     return launch(functools.partial(_bench_on_rank, command), ranks, command.device)
 
 
@@ -90,19 +91,24 @@ def _bench_on_rank(command: Bench, device: torch.device) -> None:
         for shape in command.shapes or default_shapes:
             torch.manual_seed(0)
             for case, variants in cases(tuple(map(int, shape.split("x"))), _DTYPES[dtype], device):
+                if command.coc_compress != "off":
+                    variants = compressed(command.coc_compress, variants)
                 wanted = ("ours", *(command.variants or variants))
                 chosen = {name: variant for name, variant in variants.items() if name in wanted}
                 labels = {"case": case, "shape": shape, "dtype": dtype}
                 backend = _backend_of(variants["ours"])
                 if suite == "link":
                     results, figures = link_suite.measure_hidden(
-                        command.interface, variants, command.seconds, device
+                        command.interface, command.busy, variants, command.seconds, device
                     )
                     labels["case"] = f"{case}, {figures['bits_a_second'] / 1e9:.2f} Gbit/s"
                 else:
                     results, figures = measure(chosen, command.seconds, device), {}
                 rows.append(report.summarize(results, **labels, backend=backend) | figures)
                 say(report.line(rows[-1]))
+                if "exact_bytes_sent" in figures:
+                    share = figures["bytes_sent"] / figures["exact_bytes_sent"]
+                    say(f"  it sends {share:.3f}× the bytes of the exact step")
     say("\n".join([*report.mean_lines(rows), "", report.LEGEND]))
     if dist.get_rank() == 0:
         out = Path(command.out)

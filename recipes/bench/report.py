@@ -9,7 +9,16 @@ from tp_layers.recipes.bench.timing import Measurement
 
 Row = dict[str, Any]
 
-BASELINES = ("torch", "torch-fp32", "dtensor", "plain", "torch-gemm", "collective", "serial")
+BASELINES = (
+    "torch",
+    "torch-fp32",
+    "dtensor",
+    "plain",
+    "torch-gemm",
+    "collective",
+    "serial",
+    "exact",
+)
 _NOISE = 1.02  # an unfused time this close to the GEMM's leaves nothing to hide
 LEGEND = """\
 Speed-ups are over: torch = torch's collectives and matmuls (stock Megatron for a step, nn.LSTM for
@@ -17,7 +26,7 @@ an LSTM); collective = torch's collectives with our GEMM; serial = our transport
 /gemm is our time over that with no communication. hidden = 1 − (ours − gemm) / (serial − gemm), or
 in the link suite 1 − (ours − ours on the unlimited link) / (bytes ÷ rate).
 For transformers, torch = its tp_plan, dtensor = parallelize_module, plain = our plain modules, and
-torch-gemm = ours with torch's GEMM.
+torch-gemm = ours with torch's GEMM. exact = ours without --coc-compress.
 MiB is the growth of memory at a call's peak, ours/torch."""
 
 
@@ -89,7 +98,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 1.6 + 0.28 * len(rows)), layout="constrained")
     axes = figure.subplots()
     ratios = [{**r["speedup"], "gemm": r["over_gemm"] and 1 / r["over_gemm"]} for r in rows]
-    for name, marker in zip((*BASELINES, "gemm"), "osDPXv^|", strict=True):
+    for name, marker in zip((*BASELINES, "gemm"), "osDPXv^*|", strict=True):
         if points := [(ratio[name], y) for y, ratio in enumerate(ratios) if ratio.get(name)]:
             axes.plot(*zip(*points, strict=True), marker, label=name, markeredgewidth=2)
     axes.axvline(1, color="black", linewidth=1, label="ours")

@@ -58,18 +58,27 @@ class _Silent(Transport):
         produce(out, 0)
 
 
-def _on_backend(kind: type[Transport], variant: Variant) -> Variant:
-    register(kind)
-
+def _with_setting(name: str, value: str, variant: Variant) -> Variant:
     def run() -> None:
-        before = os.environ.get("TP_LAYERS_BACKEND", "")
-        os.environ["TP_LAYERS_BACKEND"] = kind.name
+        before = os.environ.get(name, "")
+        os.environ[name] = value
         try:
             variant()
         finally:
-            os.environ["TP_LAYERS_BACKEND"] = before
+            os.environ[name] = before
 
     return run
+
+
+def _on_backend(kind: type[Transport], variant: Variant) -> Variant:
+    register(kind)
+    return _with_setting("TP_LAYERS_BACKEND", kind.name, variant)
+
+
+def compressed(codec: str, variants: dict[str, Variant]) -> dict[str, Variant]:
+    """Only `ours` is compressed, and what it was becomes the baseline `exact`."""
+    exact = variants["ours"]
+    return variants | {"ours": _with_setting("TP_LAYERS_COMPRESS", codec, exact), "exact": exact}
 
 
 def with_limits(ours: Variant) -> dict[str, Variant]:

@@ -21,11 +21,12 @@ from tp_layers.models.device import best_device_type, describe_device
 from tp_layers.recipes.commands import Verify
 from tp_layers.recipes.launch import check_backend, default_ranks, launch, ranks_of_torchrun, say
 from tp_layers.recipes.parallel import start_megatron
+from tp_layers.recipes.verify.int8_cases import check_compressed_op
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op, check_w8a16
 from tp_layers.recipes.verify.setting import Setting
 
-Case = tuple[str, Callable[[], None]]
+Case = tuple[str, Callable[[], object]]
 
 
 def verify(command: Verify) -> int:
@@ -33,14 +34,14 @@ def verify(command: Verify) -> int:
     # TF32 keeps 10 bits of an fp32 factor, and NVIDIA's containers force it on. The ranks inherit
     # these, which must be set before CUDA starts.
     os.environ.update(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="0", NVIDIA_TF32_OVERRIDE="0")
-    job = functools.partial(_verify_on_rank, command.backend)
+    job = functools.partial(_verify_on_rank, command.backend, command.coc_compress != "off")
     ranks = default_ranks(command.device)
     if best_device_type() == "cuda":  # one GPU serves two ranks too
         ranks = ranks_of_torchrun() or 2
     return launch(job, command.tp or ranks, command.device, share_devices=True)
 
 
-def _verify_on_rank(only: str, device: torch.device) -> int:
+def _verify_on_rank(only: str, only_compressed: bool, device: torch.device) -> int:
     torch.set_float32_matmul_precision("highest")  # torch may have read its variable already
     torch.backends.cudnn.allow_tf32 = False
     start_megatron(device, dist.get_world_size())
@@ -57,7 +58,13 @@ def _verify_on_rank(only: str, device: torch.device) -> int:
             for problem in dict.fromkeys(opened.failed_ops.values()):
                 failures += 1
                 say(f"{name}: FAILED ({problem})")
-            failures += _run_cases(name, device)
+            if not only_compressed:
+                failures += _run_cases(name, _cases(name, device))
+            if opened.compresses and name != "shm" and dist.get_world_size() > 1:
+                failures += _run_cases(f"{name} with int8", _int8_cases(name, device))
+            elif only_compressed:
+                failures += bool(only)
+                say(f"{name}: it does not compress")
         else:
             failed = bool(only) or isinstance(opened, SelfCheckError)
             failures += failed
@@ -87,9 +94,9 @@ def _from_all(value: str) -> list[str]:
     return values
 
 
-def _run_cases(backend: str, device: torch.device) -> int:
+def _run_cases(backend: str, cases: Iterator[Case]) -> int:
     passed = declined = failed = 0
-    for name, case in _cases(backend, device):
+    for name, case in cases:
         problem = ""
         try:
             case()
@@ -137,3 +144,21 @@ def _cases(backend: str, device: torch.device) -> Iterator[Case]:
         yield f"LSTM {dtype} padded, bidirectional, projected", padded
         if dtype == torch.float32 or (dtype == torch.bfloat16 and device.type != "cpu"):
             yield f"Megatron step {dtype}", partial(check_megatron, at)
+
+
+def _int8_cases(backend: str, device: torch.device) -> Iterator[Case]:
+    from tp_layers.recipes.verify.megatron_case import check_megatron
+
+    partial, size = functools.partial, dist.get_world_size()
+    uneven = [(37, 0, 130)[rank % 3] for rank in range(size)]
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        at = Setting(backend, dtype, device, compress="int8")
+        for op in OPS:
+            chunked = at._replace(chunks=2), op, [128] * size, 128
+            yield f"{op} {dtype} in chunks", partial(check_compressed_op, *chunked)
+            yield f"{op} {dtype} uneven", partial(check_compressed_op, at, op, uneven, 100)
+        for sharded in (True, False):
+            mlp = partial(check_mlp, at, (8 * size, 4, 128), 64 * size, sharded, tolerance=0.06)
+            yield f"layers {dtype} sequence_parallel={sharded}", mlp
+    if backend != "reference":
+        yield "Megatron step", partial(check_megatron, at._replace(dtype=torch.float32))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from tp_layers.kernels import BackendUnavailableError, CommunicationError, coc_ops
 from tp_layers.kernels.backends.registry import backends
+from tp_layers.kernels.comm import codec
 from tp_layers.kernels.compute.gemm import LOW_PRECISION
 from tp_layers.recipes.launch import say
 from tp_layers.recipes.verify.layer_cases import check_mlp
@@ -17,6 +18,7 @@ from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
 
 from conformance import check_cases, draw_cases
+from int8_checks import DTYPES, check_kernels
 from triton_ranks import interpret, opened
 
 
@@ -80,6 +82,12 @@ def triton_under_stress(device):
             step(number, 1 + index % 40)
     assert not wrong.item(), f"{wrong.item():.0f} results were wrong"
     say("changing lengths and late ranks" + ", between replays of a graph" * on_gpu + ": exact")
+
+
+def int8_kernels(device):
+    for dtype in DTYPES:
+        check_kernels(codec._checked_triton_kernels(device, dtype), dtype, device)
+    say("the format is kept in every dtype")
 
 
 def lost_peer(device):

@@ -33,6 +33,7 @@ def main(device="cuda"):
         "ops, layers, LSTM and a Megatron step": lambda: subprocess.call(verify),
         "random shapes": lambda: job(on_ranks.conformance, ranks),
         "large calls, late ranks and graphs": lambda: job(on_ranks.triton_under_stress, ranks),
+        "packing and unpacking int8": lambda: job(on_ranks.int8_kernels, 1),
         "a peer that never comes": lambda: job(on_ranks.lost_peer, 2),
         "against cuBLAS": lambda: job(against_cublas.print_table, 1),
     }

@@ -4,10 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
-from int8_checks import DTYPES, check_kernels
 
 from tp_layers.kernels.comm import codec
 from tp_layers.kernels.compute import int8, native
+
+from int8_checks import DTYPES, check_kernels
 
 
 @pytest.fixture(params=["torch", "portable", "avx2", "avx512"])

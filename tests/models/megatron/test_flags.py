@@ -42,13 +42,14 @@ def parse(line, *own_flags):
         ("--use-ascend-coc --coc-parallel-num 2 --coc-mode 2", {"chunks": 2}),
         ("--use-ascend-coc --coc-parallel-num 2 --coc-fused-kernel", {}),
         ("--use-ascend-mc2", {}),
+        ("--use-coc --coc-compress int8", {"compress": "int8"}),
         ("--use-ascend-coc --coc-mode 1", {"backend": "reference"}),
         ("--use-ascend-coc --coc-mode 0", None),
     ],
 )
 def test_parsing_is_enough(patch, line, options):
     parse(line)
-    defaults = {"backend": None, "chunks": None, "keep_gathered": False}
+    defaults = {"backend": None, "chunks": None, "compress": None, "keep_gathered": False}
     assert patch.call_args_list == ([] if options is None else [mock.call(**defaults | options)])
 
 

@@ -38,6 +38,7 @@ CASES = {
     "changing lengths": (2, {"lengths": (8, 16, 2)}),
     "keep gathered": (2, {"patch": {"keep_gathered": True}, **FUSION}),
     "pipeline": (2, {"patch": {"backend": "pipeline", "chunks": 3}, **FUSION}),
+    "int8": (2, {"patch": {"backend": "pipeline", "compress": "int8"}, **FULL, **FUSION}),
 }
 
 
@@ -72,6 +73,9 @@ def compare(pp=1, dp=1, overlap=False, lengths=(16, 16), lora=False, patch=None,
     patch_megatron(**patch or {})
     fused, calls = run()
     tolerance = {torch.bfloat16: 2e-2, torch.float16: 3e-3}.get(options.get("dtype"), 1e-5)
+    if "compress" in (patch or {}):
+        assert not torch.allclose(fused, stock, rtol=tolerance, atol=0), "nothing was rounded"
+        tolerance = 1e-2
     torch.testing.assert_close(fused, stock, rtol=tolerance, atol=0)
     assert not stock_calls and stock[:, 1].min() > 0
     backend = "reference" if dist.get_world_size() == 1 else (patch or {}).get("backend", "shm")

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from simulator.cases import LLAMA_8B, LLAMA_70B, async_tp_gain, decoding, speed_up
 from simulator.fake_gpu import RaceError
-from simulator.timeline import NETWORK, NVLINK, PCIE, US, Machine
+from simulator.timeline import ETHERNET, NETWORK, NVLINK, PCIE, US, Machine
 from simulator.triton_kernels import GEMM_RATE
 
 MODELS = LLAMA_8B, LLAMA_70B
 H100, ON_PCIE = Machine(), Machine(link=PCIE)
 MANY_QUEUES, TRITON = H100._replace(one_queue=False), {"backend": "triton"}
+ON_ETHERNET, INT8 = H100._replace(network=ETHERNET), {"compress": "int8"}
 
 
 class Row(NamedTuple):
@@ -47,6 +48,11 @@ ROWS = [
         0,
         most=2,
     ),
+    *(Row(f"int8, TP {n}, PCIe", training(ON_PCIE, n, options=INT8), 1.2) for n in (8, 4, 2)),
+    Row("int8, TP 16, two hosts", training(H100, 16, options=INT8), least=0),
+    Row("TP 16, two hosts on Ethernet", training(ON_ETHERNET, 16)),
+    Row("int8, TP 16, two hosts on Ethernet", training(ON_ETHERNET, 16, options=INT8), 1.2),
+    Row("int8, TP 8, NVLink", training(H100, 8, options=INT8), least=0),
     Row("triton, TP 8, many hardware queues", training(MANY_QUEUES, 8, options=TRITON), least=0),
     Row("triton, TP 8, copies in the one queue", training(H100, 8, options=TRITON), least=0),
 ]
@@ -58,8 +64,18 @@ def _predict(index):
 
 def main():
     print("PREDICTED speed-up over stock Megatron: a layer's four linears, 8,192 tokens, bf16")
-    for name, rates in {"H100": H100, "NVLink": NVLINK, "PCIe": PCIE, "network": NETWORK}.items():
-        numbers = (f"{key}={value:g}" for key, value in rates._asdict().items() if key != "link")
+    for name, rates in {
+        "H100": H100,
+        "NVLink": NVLINK,
+        "PCIe": PCIE,
+        "network": NETWORK,
+        "Ethernet": ETHERNET,
+    }.items():
+        numbers = (
+            f"{key}={value:g}"
+            for key, value in rates._asdict().items()
+            if key not in ("link", "network")
+        )
         print(textwrap.fill(f"{name}: {', '.join(numbers)}", 100, subsequent_indent="    "))
     print(f"triton: GEMMs at {GEMM_RATE}× cuBLAS's rate, which is its aim and not a measurement\n")
     print(f"{'':40}" + "".join(f"{model.name:>13}" for model in MODELS) + "   target")

@@ -243,3 +243,14 @@ def check_triton_launches_one_kernel_for_each_gemm_and_can_be_captured():
         for layer, sequence_parallel in itertools.product((FC1, FC2), (True, False)):
             traces = passes(gpu, layer, sequence_parallel, backend="triton")
             assert {launch.stream for trace in traces for launch in trace.launches} == {gpu.main}
+
+
+def check_int8_is_one_pass_each_way_and_does_not_race():
+    with megatron_on(H100._replace(gpus_per_host=2), 4) as gpu:
+        for backend, layer, sharded in itertools.product(("pipeline", "plain"), (FC1, FC2), (1, 0)):
+            passes(gpu, layer, bool(sharded), backend=backend, chunks=2, compress="int8")
+        gpu.capturing = True
+        forward, backward = passes(gpu, FC1, backend="plain", compress="int8")
+        assert forward.names() == ["pack", "all_gather", "unpack", "mm"]
+        reduction = ["pack", "all_to_all", "unpack", "addmm", "unpack"]  # X is unpacked meanwhile
+        assert backward.names() == ["pack", "all_gather", "mm", *reduction]

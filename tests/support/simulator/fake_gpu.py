@@ -44,7 +44,7 @@ class Gpu:
         self.nccl = Stream("NCCL's stream")
         self.streams = [self.main, self.nccl]
         self.peer_storages = {}  # the peer that each mapped buffer belongs to
-        self.symmetric_memories = []
+        self.symmetric_memories = []  # kept alive, or a new storage could take such an id
         self.trace = Trace()
         self._elapsed, self._replayed = 0.0, 0
 
@@ -199,6 +199,14 @@ class _Nccl(dist.ProcessGroup):
     def allreduce(self, tensors, options):
         work = Collective(tensors[0].nbytes, self.size(), 2)
         return self._run("all_reduce", work, tensors[0], tensors[0], options)
+
+    def all_to_all_single(self, out, input, out_rows, in_rows, options):
+        """NCCL sends to each peer directly, from one call of the host's."""
+        row_bytes = input.stride(0) * input.itemsize
+        ways = ([(p, n * row_bytes) for p, n in enumerate(r) if n] for r in (in_rows, out_rows))
+        return self._run("all_to_all", Messages(*ways), input, out, options)
+
+    alltoall_base = all_to_all_single
 
     def send(self, tensors, peer, tag):
         self.messages.append((True, peer, tensors[0]))

@@ -26,12 +26,14 @@ class Link(NamedTuple):
 NVLINK = Link(360e9, 8 * US, 1 * US)  # 80% of 450 GB/s
 PCIE = Link(22e9, 10 * US, 3 * US)
 NETWORK = Link(45e9, 20 * US, 2 * US)  # a 400 Gbit/s card for each GPU
+ETHERNET = Link(11e9, 30 * US, 5 * US)  # a 100 Gbit/s card for each GPU
 
 
 class Machine(NamedTuple):
     """An H100 by default."""
 
     link: Link = NVLINK
+    network: Link = NETWORK
     gpus_per_host: int = 8
     one_queue: bool = True  # CUDA_DEVICE_MAX_CONNECTIONS=1, which Megatron demands
     flops: float = 770e12  # with every SM on the largest tile
@@ -121,8 +123,8 @@ class _Device:
                 # NCCL's rings leave a host through all of its cards at once.
                 link, crosses = machine.link, work.ranks > machine.gpus_per_host
                 if crosses:
-                    cards = machine.gpus_per_host * NETWORK.bandwidth
-                    link = NETWORK._replace(bandwidth=min(link.bandwidth, cards))
+                    cards = machine.gpus_per_host * machine.network.bandwidth
+                    link = machine.network._replace(bandwidth=min(link.bandwidth, cards))
                 hops = work.laps * (work.ranks - 1)
                 size = hops * work.whole_bytes / work.ranks
                 latency = link.latency + hops * link.hop
@@ -130,7 +132,7 @@ class _Device:
                 return self._transfer(uses, size, True, at)
             case Messages():
                 uses, total = {}, 0
-                for crosses, link in ((False, machine.link), (True, NETWORK)):
+                for crosses, link in ((False, machine.link), (True, machine.network)):
                     size = max(
                         sum(n for peer, n in way if (peer >= machine.gpus_per_host) == crosses)
                         for way in (work.sends, work.receives)

@@ -17,10 +17,11 @@ import torch
 
 from tp_layers.kernels.backends.triton import backend
 from tp_layers.kernels.backends.triton.tiles import ARCHITECTURES, SPARE_PROCESSORS, Machine
+from tp_layers.kernels.comm import codec
 
 from simulator.fake_gpu import _uncounted
 from simulator.timeline import US
-from simulator.trace import Barrier
+from simulator.trace import Barrier, MemoryPass
 
 GEMM_RATE = 0.95  # of cuBLAS's on the largest tile. It is the aim, and has not been measured.
 LAUNCH = 20 * US  # the host's time in Triton, for each kernel
@@ -183,7 +184,7 @@ class _Recorded:
         return launch
 
 
-def _import_without_triton():
+def _import_without_triton(module):
     triton = mock.MagicMock()
     triton.jit = lambda function=None, **_: _Recorded(function) if function else _Recorded
     triton.tools.tensor_descriptor.TensorDescriptor = lambda matrix, *_: matrix
@@ -193,7 +194,7 @@ def _import_without_triton():
     real = {name: sys.modules[name] for name in stand_ins if name in sys.modules}
     sys.modules.update(stand_ins)
     try:
-        return importlib.import_module("tp_layers.kernels.backends.triton.schedules")
+        return importlib.import_module(f"tp_layers.kernels.backends.triton.{module}")
     finally:
         for name in stand_ins:
             del sys.modules[name]
@@ -225,6 +226,11 @@ class _Launches:
         self.pushes = self.senders[id(half.page)] = one.work
 
     def kernel(self, name, programs, a):
+        if name in ("pack_kernel", "unpack_kernel"):
+            *reads, out = [a.values, a.packed] if name == "pack_kernel" else [a.terms, a.own, a.out]
+            reads = [tensor for tensor in reads if tensor is not None]
+            work = CodecPass(_bytes([*reads, out]))
+            return self.gpu.launch(name.removesuffix("_kernel"), work, reads, [out])
         page = id(a.page)
         if name == "begin_round_kernel":
             return self.gpu.launch("begin_round", Begin(), writes=[a.page])
@@ -253,15 +259,19 @@ class Begin(Barrier):
     host_seconds = Kernel.host_seconds
 
 
+class CodecPass(MemoryPass):
+    host_seconds = Kernel.host_seconds
+
+
 def _bytes(tensors):
     return sum(tensor.nbytes for tensor in tensors)
 
 
 @contextlib.contextmanager
 def triton_kernels(gpu):
-    """Inside `fake_gpu`, this makes `backend="triton"` available. It needs no Triton."""
-    workspace, launches = _import_without_triton().Workspace, _Launches(gpu)
-    begin, send = workspace.begin, workspace.send
+    """In `fake_gpu`, this lets `backend="triton"` and the codec's kernels work without Triton."""
+    workspace, launches = _import_without_triton("schedules").Workspace, _Launches(gpu)
+    begin, send, int8 = workspace.begin, workspace.send, _import_without_triton("int8")
 
     def sending(self, half):
         first = len(gpu.trace.launches)
@@ -276,6 +286,7 @@ def triton_kernels(gpu):
         mock.patch.multiple(workspace, begin=lambda *a: launches.began(begin(*a)), send=sending),
         mock.patch.multiple(backend.TritonBackend, **available),
         mock.patch.multiple(backend, machine_of=lambda device: machine, Watch=lambda *_: watch),
+        mock.patch.object(codec, "_kernels", lambda values: int8),
         mock.patch.object(torch.cuda, "stream", lambda stream: stream),
     ):
         yield

@@ -1,6 +1,7 @@
 """`parallelize` with a user's plan, and the styles in torch's `parallelize_module`."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -122,6 +123,32 @@ def test_a_users_plan():
         torch.manual_seed(0)
         model.blocks[0].mlp.up.reset_parameters()
     agree(whole, ours, tokens())
+
+
+@on_ranks(2)
+def test_compress_reaches_the_layers_and_leaves_the_plans_styles_alone():
+    os.environ["TP_LAYERS_BACKEND"] = "pipeline"
+    torch.manual_seed(0)
+    whole, x = nn.Sequential(nn.Linear(64, 8), nn.Linear(8, 64)), torch.randn(5, 64)
+    named = {"0": "colwise", "1": "rowwise"}
+    styled = {
+        "0": FusedColwiseParallel(compress="int8"),
+        "1": FusedRowwiseParallel(compress="int8"),
+    }
+    for plan, compress, rounds in (
+        (named, "int8", True),
+        (styled, None, True),
+        (named, None, False),
+    ):
+        results = []
+        for model in twins(whole, plan=plan, compress=compress):
+            output = model(x.requires_grad_())
+            results.append((output, *torch.autograd.grad(output.sum(), x)))
+        for wanted, got in zip(*results, strict=True):
+            error = (got - wanted).norm() / wanted.norm()
+            assert 1e-3 < error < 2e-2 if rounds else error < 1e-5
+    with pytest.raises(ValueError, match="compress must be"):
+        parallelize(whole, plan=named, compress=True)
 
 
 @on_ranks(2)

@@ -49,16 +49,20 @@ class Compiler:
 
         return GPUTarget("cuda", int(self.gpu.removeprefix("sm_")), 32)
 
-    def run(self, tiles, splits, width, dtype=torch.bfloat16, every_variant=False):
+    def compiling(self):
         from triton.runtime import JITFunction, driver
-
-        from tp_layers.kernels.backends.triton import schedules
 
         run = JITFunction.run
 
         def compile_only(function, *arguments, warmup, **options):
             kernel = run(function, *arguments, warmup=True, **options)
             self.kernels[kernel.hash] = kernel
+
+        driver.set_active(self)
+        return mock.patch.object(JITFunction, "run", compile_only)
+
+    def run(self, tiles, splits, width, dtype=torch.bfloat16, every_variant=False):
+        from tp_layers.kernels.backends.triton import schedules
 
         machine = Machine(ARCHITECTURES[self.gpu]._replace(tiles=(tiles,)), programs=130)
         space = lone_workspace(machine, RANKS, 4 << 20, "cpu")
@@ -68,8 +72,7 @@ class Compiler:
         )
         main_grad, grad = (WeightGradient(w, len(whole), True) for w in (weight.float(), weight))
         bias = weight[0]
-        driver.set_active(self)
-        with mock.patch.object(JITFunction, "run", compile_only):
+        with self.compiling():
             schedules.all_gather_matmul(space, call, shard, weight.T, whole, bias, None)
             schedules.column_backward(space, call, whole, weight, shard, shard, main_grad)
             if every_variant or tiles == ARCHITECTURES[self.gpu].tiles[-1]:
@@ -111,12 +114,32 @@ def check_kernel(kernel, gpu, aligned):
         assert "st.global.v" in ptx and "st.global.b16" not in ptx, what  # wide stores only
 
 
+def check_int8_kernels(gpu, dtype):
+    from tp_layers.kernels.backends.triton import int8
+
+    with (compiler := Compiler(gpu)).compiling():
+        for count, rows in ((1, 1), (7, 48), (2, 999)):
+            values = torch.empty(rows, 512, dtype=dtype)
+            terms = torch.empty(count, rows, 528, dtype=torch.int8)
+            int8.pack(values, terms[0])
+            int8.unpack(terms, values, values, values[0])
+    packing, unpacking = compiler.kernels.values()  # a new length compiles nothing
+    for kernel in (packing, unpacking):
+        ptx, what = kernel.asm["ptx"], f"{kernel.name} for {gpu}, {dtype}"
+        assert stack_bytes(kernel) == 0, what
+        assert "mma" in ptx or (kernel is packing and dtype == torch.float32), what
+        assert "st.global.v" in ptx and not re.search(r"(ld|st)\.global\.b8", ptx), what
+
+
 def compile_share(stress):
     os.environ["TRITON_CACHE_DIR"] = str(Path(sys.prefix, "triton-cache"))
     import_triton()
     gpus = GPUS if stress else ["sm_80", "sm_90", "sm_100"]
     cases = [(gpu, tiles, 256) for gpu in gpus for tiles in ARCHITECTURES[gpu].tiles]
     cases += [(gpu, ARCHITECTURES[gpu].tiles[-1], 77) for gpu in (gpus if stress else ["sm_90"])]
+    for gpu in list(gpus)[dist.get_rank() :: dist.get_world_size()]:
+        for dtype in [torch.bfloat16, torch.float16, torch.float32][: 3 if stress else 1]:
+            check_int8_kernels(gpu, dtype)
     names = set()
     for gpu, tiles, width in cases[dist.get_rank() :: dist.get_world_size()]:
         compiler = Compiler(gpu)

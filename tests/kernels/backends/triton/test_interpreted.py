@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.triton.protocol import Trouble
 from tp_layers.kernels.backends.triton.tiles import ARCHITECTURES, Machine
 from tp_layers.kernels.backends.triton.watch import Watch
+from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.group import group_of
 from tp_layers.kernels.comm.p2p import PointToPoint
 from tp_layers.kernels.comm.schedule import Span
@@ -31,6 +33,7 @@ from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
 
 from conformance import check_cases, draw_cases
+from int8_checks import DTYPES, check_kernels
 from ranks import DIED, close_pool, on_ranks, run_ranks
 from triton_ranks import FOLDER, interpret, needs_triton, opened
 
@@ -285,3 +288,12 @@ def test_a_report_is_logged_although_the_host_makes_no_call(caplog):
 def test_the_tiles_on_an_h100(rows, columns, aligned, tile, programs):
     tiles, started = Machine(ARCHITECTURES["sm_90"], 130).cut(rows, columns, aligned)
     assert ((tiles.m, tiles.n), started) == (tile, programs)
+
+
+@on_ranks(1)
+def test_the_int8_kernels():
+    interpret()
+    for dtype in DTYPES:
+        kernels = codec._checked_triton_kernels(CPU, dtype)
+        with np.errstate(all="ignore"):  # the interpreter's arithmetic, on NaN and Inf
+            check_kernels(kernels, dtype, widths=(37, 512))
