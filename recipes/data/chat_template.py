@@ -10,7 +10,7 @@ from tp_layers.recipes.data.conversations import Conversation, Message
 from tp_layers.recipes.errors import UserError
 
 _GENERATION_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_STAND_IN = "\ue000answer\ue001"  # private-use characters, which no template writes itself
+_STAND_IN = "\ue000\ue001\ue002"  # private-use characters, which no template writes itself
 
 
 class ChatTemplate:

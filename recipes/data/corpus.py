@@ -1,5 +1,6 @@
 """Tokens on disk, in Megatron's .bin/.idx format, with a description of what made them."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -99,12 +100,12 @@ def matches(prefix: str, stored: object) -> bool:
 
 
 def _check_free(prefix: str, replace: bool) -> None:
-    try:
-        is_ours = bool(_read_description(prefix))
-    except UserError:
-        is_ours = False
-    if is_ours and (replace or not os.path.lexists(f"{prefix}.idx")):  # without one, unfinished
-        return
+    with contextlib.suppress(UserError):
+        if _read_description(prefix):
+            if not os.path.lexists(f"{prefix}.idx"):  # ours, and unfinished
+                return
+            if replace and digest(prefix):  # ours, and not since replaced by another tool's
+                return
     for path in reversed(files_of_prefix(prefix)):
         if os.path.lexists(path):
             raise UserError(f"{path} exists: remove it, or pass another --out")

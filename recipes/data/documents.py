@@ -46,7 +46,7 @@ def _document_of(record: Record, field: str) -> Document | Conversation | None:
     if (value := record.fields[name]) in (None, ""):
         return None
     # A table without nested columns holds messages as JSON text.
-    is_json = name == records.MESSAGES and isinstance(value, str) and value.lstrip()[:1] == "["
+    is_json = name.lower() == records.MESSAGES and isinstance(value, str) and value[0] == "["
     if is_json or (isinstance(value, list) and all(isinstance(m, dict) for m in value[:1])):
         return conversation_of(value, record.fields.get("tools"), place)
     if not isinstance(value, str):

@@ -5,6 +5,7 @@ So a tokenizer that treats the start of a text specially, as Llama 2's does, see
 The tokenizer itself is asked whether a cut changes anything.
 """
 
+import bisect
 import itertools
 import re
 from collections.abc import Iterator
@@ -57,8 +58,8 @@ def _find_cut(text: str, tokenizer: Tokenizer, place: str) -> tuple[int, int] | 
         return None
     # Within a word, tokens can depend on how far back it began, so all of it is checked.
     whole, starts = ids(0, len(text)), tokenizer.token_starts(text)
-    first = len(whole) * 7 // 8
-    for count in range(max(first, 1), min(first + _TRIES, len(whole))):
+    last = bisect.bisect(starts, len(text) * 7 // 8) - 1  # the end may change with what follows
+    for count in range(last, max(last // 2, last - _TRIES), -1):
         cut = starts[count]
         if cut <= starts[count - 1] or ids(0, cut) != whole[:count]:
             continue

@@ -17,9 +17,11 @@ class Record(NamedTuple):
 
 
 def find_field(field: str, names: Collection[str]) -> str | None:
-    """Conversations need no --field."""
+    """As `names` spells it, in whatever case. Conversations need no --field."""
+    if field in names:
+        return field
     wanted = (field, MESSAGES) if field == DEFAULT_FIELD else (field,)
-    return next((name for name in wanted if name in names), None)
+    return next((name for one in wanted for name in names if name.lower() == one.lower()), None)
 
 
 def require_field(field: str, names: Collection[str], place: str) -> str:

@@ -14,10 +14,11 @@ from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.run_folder import RunFolder
 
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|authors|(md5|sha\d*)sums)([-_.].*)?"
-    r"|dataset_(infos?|dict)\.json|dataset-metadata\.json|state\.json",
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|authors|(md5|sha\d*)sums)([-_.].*)?",
     re.IGNORECASE,
 )
+# What the `datasets` library and Kaggle put beside records.
+_METADATA = re.compile(r"(dataset[-_](infos?|dict|metadata)|state)\.json")
 _LINES_SHOWN = 12
 
 
@@ -44,7 +45,7 @@ class Listing:
             if format != TEXT:
                 line += f": {count:,} record{'s' * (count != 1)}"
             if unused := sum(source.unused for source in sources):
-                line += f", without {unused:,} that had nothing to learn from"
+                line += f", and {unused:,} with nothing to learn from"
             lines.append(line)
         for reason, paths in _grouped([(why, path) for path, why in self.skipped.items()]):
             lines.append(f"skipped {self._names(paths)}: {reason}")
@@ -107,7 +108,7 @@ def _list_folder(folder: Path, field: str) -> Listing:
             if format_by_name(path):  # it was meant to be data
                 raise
             skipped[path] = error.kind
-    about = {s.path for s in sources if _ABOUT_THE_DATA.fullmatch(s.path.name)}
+    about = {source.path for source in sources if _is_about_the_data(source)}
     others = [source for source in sources if source.path not in about]
     # In a folder of plain texts, a README is one of them.
     if any(source.format != TEXT for source in others) or (skipped and not others):
@@ -121,6 +122,11 @@ def _list_folder(folder: Path, field: str) -> Listing:
             + "; Megatron's tools/merge_datasets.py joins several" * (len(prefixes) > 1)
         )
     raise UserError("; ".join([f"{folder}: the folder has no files to read", *listing.report()]))
+
+
+def _is_about_the_data(source: Source) -> bool:
+    names = _ABOUT_THE_DATA if source.format == TEXT else _METADATA
+    return bool(names.fullmatch(source.path.name))
 
 
 def _walk(folder: Path, seen: dict[Path, Path], skipped: dict[Path, str]) -> Iterator[Path]:

@@ -5,7 +5,7 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tp_layers.recipes.data import records
 from tp_layers.recipes.data.records import Record, find_field, require_field
@@ -17,15 +17,22 @@ _DELIMITERS = ",\t;|"
 _TITLE_LINES = 10  # that may stand above the header
 
 
+class _Header(NamedTuple):
+    titles: int  # lines above it
+    delimiter: str
+    spaced: bool  # a space follows the delimiter, and is no part of a cell
+    names: list[str]
+
+
 def looks_like_csv(head: str, field: str) -> bool:
-    """Whether the first line names the field among others, and the next row has as many cells."""
+    """Whether the first line names the field, and the next rows have as many cells."""
     for delimiter in _DELIMITERS:
-        rows = filter(None, csv.reader(io.StringIO(head), delimiter=delimiter))
-        names = _names(next(rows, []))
+        header, *rows = _rows_of(io.StringIO(head), delimiter) or [[]]
         # One word on the first line could well begin a plain text, unless --field asks for it.
-        is_header = len(names) > 1 or field != records.DEFAULT_FIELD
-        if is_header and find_field(field, names) and len(next(rows, [])) == len(names):
-            return True
+        is_header = len(header) > 1 or field != records.DEFAULT_FIELD
+        whole = rows[:-1] or rows  # the end of the head may cut the last
+        if is_header and rows and find_field(field, _names(header)):
+            return all(len(row) == len(header) for row in whole)
     return False
 
 
@@ -34,7 +41,7 @@ def read_csv_records(path: Path, field: str, advance: Advance) -> Iterator[Recor
     if not (head := next(blocks, "")).strip():
         return
     csv.field_size_limit(max(records.LIMIT, csv.field_size_limit()))
-    title, delimiter, names = _header(head, field, path)
+    title, delimiter, spaced, names = _header(head, field, path)
     require_field(field, names, f"{path}, line {title + 1}")
     if names.count(field) > 1:
         raise UserError(f"{path}, line {title + 1}: several columns are named {field!r}")
@@ -58,7 +65,9 @@ def read_csv_records(path: Path, field: str, advance: Advance) -> Iterator[Recor
         yield "".join(parts)
 
     quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        lines(), delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True
+    )
     try:
         for row in reader:
             if line > title and any(cell.strip() for cell in row):
@@ -82,17 +91,26 @@ def _names(row: list[str]) -> list[str]:
     return names
 
 
-def _header(head: str, field: str, path: Path) -> tuple[int, str, list[str]]:
-    """The lines above the header, its delimiter and its names. Failing that, the first line's."""
+def _header(head: str, field: str, path: Path) -> _Header:
+    """The first line that names the field, below titles with fewer cells. Else the first line."""
     # A single column shows no delimiter, so the file's name decides.
     delimiters = "\t" + _DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS
-    guesses = []
-    for number, line in enumerate(head.split("\n", _TITLE_LINES + 1)[: _TITLE_LINES + 1]):
-        splits = [(d, next(csv.reader([line], delimiter=d), [])) for d in delimiters]
-        splits.sort(key=lambda split: -len(split[1]))
-        guesses += [(number, d, _names(row)) for d, row in splits if _names(row)]
-    found = (guess for guess in guesses if find_field(field, guess[2]))
-    return next(found, guesses[0] if guesses else (0, ",", []))
+    guesses, widest = [], dict.fromkeys(delimiters, 0)
+    for number, line in enumerate(head.split("\n")[: _TITLE_LINES + 1]):
+        found = []
+        for delimiter in widest:
+            names = _names(_rows_of([line], delimiter)[0] if line else [])
+            if (cells := sum(map(bool, names))) > widest[delimiter]:
+                widest[delimiter] = cells
+                found.append(_Header(number, delimiter, f"{delimiter} " in line, names))
+        guesses += sorted(found, key=lambda guess: -len(guess.names))
+    named = (guess for guess in guesses if find_field(field, guess.names))
+    return next(named, guesses[0] if guesses else _Header(0, ",", False, []))
+
+
+def _rows_of(lines: Iterable[str], delimiter: str) -> list[list[str]]:
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    return list(itertools.islice(filter(None, rows), 20))
 
 
 def _has_literal_quotes(head: str) -> bool:
@@ -115,7 +133,8 @@ def read_parquet_records(path: Path, field: str, advance: Advance) -> Iterator[R
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             chunks = (group.column(number) for number in range(group.num_columns))
-            size = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in columns)
+            read = (chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in columns)
+            size = sum(chunk.total_uncompressed_size for chunk in read)
             if size > 4 * records.LIMIT * max(1, group.num_rows):  # 4 bytes a character at most
                 raise records.too_long(f"{path}, from row {first}")
             rows = min(1024, max(1, (group.num_rows << 20) // max(1, size)))  # about a megabyte

@@ -33,24 +33,23 @@ def vocabulary_hash(inner: Any) -> str:
 def read_tokenizer(name: str) -> tuple[Any, Settings]:
     """A tokenizers.Tokenizer and its settings, from a name on the Hub, a folder or a file."""
     path = Path(name := os.path.expanduser(name))
-    if path.is_file():
-        inner = _parse(path)
-        beside = [file for other in _BESIDE if (file := path.with_name(other)).is_file()]
-        if not beside:
-            return inner, {}
-        if not _is_stored(path.parent):
-            with tempfile.TemporaryDirectory(prefix="tp-layers-") as folder:
-                shutil.copyfile(path, Path(folder, _MAIN))
-                for file in beside:
-                    shutil.copyfile(file, Path(folder, file.name))
-                return _resolved(folder, name, inner, is_named=bool(_class_beside(path)))
-        return inner, _read_settings(path.parent)
-    main = find_file(name, _MAIN)
-    if main is None and not any(find_file(name, older) for older in _OLDER):
-        raise UserError(f"{name} has no tokenizer.json; name a tokenizer with --tokenizer")
-    if main and (_is_stored(path) or (path.is_dir() and not (path / "config.json").exists())):
-        return read_tokenizer(str(main))
-    return _resolved(name, name, main and _parse(main), is_named=True)
+    main = path if path.is_file() else find_file(name, _MAIN)
+    if main is None:
+        if not any(find_file(name, older) for older in _OLDER):
+            raise UserError(f"{name} has no tokenizer.json; name a tokenizer with --tokenizer")
+        return _resolved(name, name, None)
+    inner = _parse(main)
+    if not path.exists():  # on the Hub
+        return _resolved(name, name, inner)
+    beside = [file for other in _BESIDE if (file := main.with_name(other)).is_file()]
+    if _is_stored(main.parent) or not (beside or (path / "config.json").is_file()):
+        return inner, _read_settings(main.parent)
+    if main.name == _MAIN:
+        return _resolved(str(main.parent), name, inner)
+    with tempfile.TemporaryDirectory(prefix="tp-layers-") as folder:  # where it has the usual name
+        for file in (main, *beside):
+            shutil.copyfile(file, Path(folder, _MAIN if file == main else file.name))
+        return _resolved(folder, name, inner)
 
 
 def write_tokenizer(inner: Any, settings: Settings, folder: Path) -> None:
@@ -85,15 +84,14 @@ def _read_settings(folder: Path) -> Settings:
     return settings
 
 
-def _class_beside(file: Path) -> Any:
-    return _read_settings(file.parent).get("tokenizer_class")
-
-
-def _resolved(source: str, name: str, in_file: Any, is_named: bool) -> tuple[Any, Settings]:
-    """`in_file` is the source's tokenizer.json, and `is_named` whether a config gives its class."""
+def _resolved(source: str, name: str, in_file: Any) -> tuple[Any, Settings]:
+    """As `transformers` loads `source`, whose tokenizer.json alone gives `in_file`."""
     import transformers
 
-    loader: Any = transformers.AutoTokenizer if is_named else transformers.PreTrainedTokenizerFast
+    loader: Any = transformers.AutoTokenizer
+    if (path := Path(source)).is_dir():
+        has_class = "tokenizer_class" in _read_settings(path) or (path / "config.json").is_file()
+        loader = loader if has_class else transformers.PreTrainedTokenizerFast
     try:
         theirs = loader.from_pretrained(source, trust_remote_code=False)
         with tempfile.TemporaryDirectory(prefix="tp-layers-") as folder:
