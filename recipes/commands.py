@@ -38,14 +38,25 @@ class _UsesModel:
 
 @dataclass(frozen=True)
 class Generate(_UsesModel):
-    """Print a prompt and its continuation."""
+    """Print a prompt and its continuation, or with --chat an answer."""
 
     prompt: str = ""
-    """The text to continue."""
+    """The text to continue, or with --chat the user's message."""
+    chat: bool = False
+    """Put the prompt through the model's chat template, and print only the answer."""
+    system: str = ""
+    """The system message of --chat. Default: the template's own, if it has one."""
     tokens: int = 200
     """The most tokens to generate."""
-    temperature: float = 0.8
-    """0 is greedy."""
+    temperature: float | None = None
+    """0 is greedy. Default: the model's, else 0.8."""
+    top_k: int | None = None
+    """Draw from only this many likeliest tokens; 0 keeps all. Default: the model's, else 0."""
+    top_p: float | None = None
+    """Draw from the fewest likeliest tokens whose chances add up to this.
+    Default: the model's, else 1."""
+    repetition_penalty: float | None = None
+    """Above 1, tokens already in the text become less likely. Default: the model's, else 1."""
     seed: int = 0
     """The same seed gives the same text."""
 

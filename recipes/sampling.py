@@ -1,34 +1,92 @@
 """Generating text, the same on every tensor-parallel rank."""
 
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tp_layers.recipes.data.tokenizer import Tokenizer
+from tp_layers.recipes.errors import UserError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings mean what they do in `transformers`, and apply in this order."""
+
+    repetition_penalty: float = 1.0
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+
+    def why_invalid(self) -> str | None:
+        demands = [
+            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
+            ("temperature", 0 <= self.temperature < math.inf, "at least 0"),
+            ("top_k", self.top_k >= 0, "at least 0"),
+            ("top_p", 0 <= self.top_p <= 1, "between 0 and 1"),
+        ]
+        for name, is_met, wanted in demands:
+            if not is_met:
+                return f"--{name.replace('_', '-')} must be {wanted}, got {getattr(self, name)}"
+        return None
+
+    def probabilities(self, logits: Tensor, earlier: list[int]) -> Tensor:
+        """[vocabulary] -> [vocabulary], given the tokens so far."""
+        if (penalty := self.repetition_penalty) != 1:
+            logits, seen = logits.clone(), logits[earlier]
+            logits[earlier] = torch.where(seen < 0, seen * penalty, seen / penalty)
+        if self.temperature == 0:
+            return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
+        logits = (logits - logits.max()) / self.temperature
+        if 0 < self.top_k < len(logits):
+            logits[logits < logits.topk(self.top_k).values[-1]] = -math.inf
+        if self.top_p < 1:
+            chances, order = logits.softmax(0).sort(descending=True, stable=True)
+            is_covered = chances.cumsum(0)[:-1] >= self.top_p  # by the likelier tokens
+            logits[order[1:][is_covered]] = -math.inf
+        return logits.softmax(0)
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    if ids := [*tokenizer.start, *tokenizer.encode([prompt])[0].tolist()]:
+        return ids
+    # A text begins where another ends.
+    return [tokenizer.end] if tokenizer.end is not None else tokenizer.encode(["\n"])[0].tolist()
 
 
 @torch.no_grad()
-def continue_text(
-    model: Any, tokenizer: Tokenizer, prompt: str, count: int, temperature: float, seed: int
-) -> str:
-    """The prompt and up to `count` tokens more. Temperature 0 is greedy."""
-    ids = [*tokenizer.start, *tokenizer.encode([prompt])[0].tolist()]
-    if not ids:  # a text begins where another ends
-        ids = [tokenizer.end] if tokenizer.end is not None else tokenizer.encode(["\n"])[0].tolist()
-    given, cache = len(ids), None
-    device, generator = next(model.parameters()).device, torch.Generator().manual_seed(seed)
+def sample_tokens(
+    model: Any,
+    prompt: list[int],
+    count: int,
+    sampling: Sampling,
+    seed: int,
+    vocab_size: int,
+    endings: Collection[int | None],
+) -> Iterator[int]:
+    """Up to `count` ids below `vocab_size`, each as soon as it is drawn, until one of `endings`."""
+    ids, cache = list(prompt), None
+    device, generator = next(model.parameters()).device, torch.Generator().manual_seed(seed % 2**64)
     model.eval()
     for _ in range(count):
         logits, cache = model.next_logits(torch.tensor(ids, device=device), cache)
-        logits = logits[: tokenizer.vocab_size].cpu().double()
-        if temperature == 0:
-            token = int(logits.argmax())
-        else:
-            token = int(
-                torch.multinomial((logits / temperature).softmax(0), 1, generator=generator)
-            )
-        if token == tokenizer.end:
-            break
+        logits = logits[:vocab_size].cpu().double()
+        if not logits.max().isfinite():
+            raise UserError("the model's logits are not finite, so its weights may be damaged")
+        token = int(torch.multinomial(sampling.probabilities(logits, ids), 1, generator=generator))
+        if token in endings:
+            return
         ids.append(token)
-    # Decoded together, since a token's spelling can depend on the one before.
-    return prompt + tokenizer.decode(ids)[len(tokenizer.decode(ids[:given])) :]
+        yield token
+
+
+def continue_text(
+    model: Any, tokenizer: Tokenizer, prompt: str, count: int, temperature: float, seed: int
+) -> str:
+    """The prompt and up to `count` tokens more."""
+    ids, sampling = prompt_ids(tokenizer, prompt), Sampling(temperature=temperature)
+    new = sample_tokens(model, ids, count, sampling, seed, tokenizer.vocab_size, [tokenizer.end])
+    return prompt + "".join(tokenizer.decode_stream(ids, new))

@@ -32,16 +32,17 @@ _STAGING = ".export.partial"
 
 def export(command: Export) -> int:
     saved = open_model(command.model)
-    if saved.checkpoint is None:
+    if (checkpoint := saved.checkpoint) is None:
         raise UserError(f"{command.model} is a Hugging Face model already")
     out = Path(command.out or Path(saved.run.path if saved.run else command.model, "export"))
-    config, names, source = saved.config, saved.checkpoint.names("weight/"), saved.weights()
+    config, names = saved.config, checkpoint.names("weight/")
     tokenizer = load_tokenizer(saved.tokenizer)
     dtype = _DTYPES.get(command.dtype, saved.origin.dtype)
 
     def read(name: str) -> Tensor:
-        stored = source(name)
-        whole = stored.narrow(0, 0, config.vocab_size if name in BY_VOCABULARY else stored.shape[0])
+        whole = checkpoint.read(f"weight/{name}")
+        if name in BY_VOCABULARY:
+            whole = whole[: config.vocab_size]
         rounded = whole.to(getattr(torch, dtype))
         if not rounded.isfinite().all():
             raise UserError(f"{name} is not finite in {dtype}; try --dtype fp32")
@@ -54,7 +55,7 @@ def export(command: Export) -> int:
             _write_configs(config, saved.origin, tokenizer, dtype, folder)
             _write_weights(weights_to(config, names, read), folder)
         tokenizer.save(folder)
-    print(f"exported step {saved.checkpoint.index['step']} to {out}, in {dtype}")
+    print(f"exported step {checkpoint.index['step']} to {out}, in {dtype}")
     return 0
 
 
@@ -107,10 +108,13 @@ def _write_configs(
         shape = config_to(config, origin.model_type)
     except ValueError as error:
         raise UserError(f"cannot export it: {error}") from None
-    start = tokenizer.start[0] if tokenizer.start else tokenizer.end
-    ids = {"bos_token_id": start, "eos_token_id": tokenizer.end} | origin.token_ids
+    starts = (token for token in (tokenizer.bos, *tokenizer.start) if token is not None)
+    ids = {"bos_token_id": next(starts, tokenizer.end), "eos_token_id": tokenizer.end}
+    ids |= origin.token_ids
     _write_json(shape | ids | {"torch_dtype": dtype}, folder / _CONFIG)
-    _write_json(ids | origin.generation, folder / "generation_config.json")
+    generation = {"pad_token_id": tokenizer.pad} | ids | origin.generation
+    given = {key: value for key, value in generation.items() if value is not None}
+    _write_json(given, folder / "generation_config.json")
 
 
 def _write_lstm(

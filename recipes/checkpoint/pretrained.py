@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import sys
 from pathlib import Path
 
 import torch
@@ -15,8 +14,9 @@ from tp_layers.models.lm.huggingface_config import config_from
 from tp_layers.models.lm.huggingface_weights import source_from, their_names, their_shapes
 from tp_layers.models.lm.stored import Source
 from tp_layers.recipes.checkpoint.origin import Origin, origin_of
-from tp_layers.recipes.data.hub import find_file, read_json
-from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.data.hub import find_file
+from tp_layers.recipes.errors import UserError, print_warning
+from tp_layers.recipes.json_files import check_types, read_json
 
 _HEAD = "lm_head.weight"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -76,10 +76,8 @@ def _weight_files(model: str) -> dict[Path, list[str]]:
         return {single: []}
     if (index := find_file(model, "model.safetensors.index.json")) is None:
         raise UserError(f"{model} has no safetensors weights; pickled ones could run code")
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(n, str) for n in places.values()):
-        raise UserError(f"{index}: weight_map must map the tensors' names to files' names")
-    files = {}
+    check_types(written := read_json(index), {"weight_map": {str: str}}, index)
+    places, files = written["weight_map"], {}
     for name in sorted(set(places.values())):
         if (file := find_file(model, Path(name).name)) is None:
             raise UserError(f"{model}: the shard {name} is missing")
@@ -117,4 +115,4 @@ def _differ(embedding: Tensor | None, head: Tensor | None) -> bool:
 
 def _warn(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(f"tp-layers: warning: {message}", file=sys.stderr, flush=True)
+        print_warning(message)

@@ -1,10 +1,7 @@
 """The files of a Hugging Face model, from a folder or from the Hub."""
 
-import json
 from pathlib import Path
-from typing import Any
 
-from tp_layers.recipes.data.text_files import read_text
 from tp_layers.recipes.errors import UserError
 
 
@@ -30,18 +27,3 @@ def find_file(model: str, name: str) -> Path | None:
         raise UserError(
             f"{model} is not a folder, and the Hugging Face Hub says: {cause}"
         ) from None
-
-
-def read_json(path: Path, format: int | None = None) -> dict[str, Any]:
-    """`format` is the version that one of our own files must have."""
-    try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: {error.msg}") from None
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply") from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path} must hold a JSON object")
-    if format is not None and value.get("format") != format:
-        raise UserError(f"{path} has format {value.get('format')}; this tp-layers reads {format}")
-    return value

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from tp_layers.kernels.stats import busiest_backend
+from tp_layers.recipes.checkpoint.origin import Origin
 from tp_layers.recipes.checkpoint.pruning import remove_leftovers
 from tp_layers.recipes.checkpoint.saved_model import SavedModel, open_model
 from tp_layers.recipes.checkpoint.shards import Checkpoint, suggesting_an_older_checkpoint
 from tp_layers.recipes.checkpoint.unchanged import check_corpus, check_recipe
-from tp_layers.recipes.data.prefixes import files_of_prefix, indexed_prefix, tokens_of_run
+from tp_layers.recipes.data.prefixes import MASK, files_of_prefix, indexed_prefix, tokens_of_run
 from tp_layers.recipes.data.sources import list_files
 from tp_layers.recipes.data.tokenizer import load_tokenizer, tokenizer_for
 from tp_layers.recipes.errors import UserError, print_warning
@@ -136,13 +137,15 @@ def _begin(recipe: Recipe, run: RunFolder, initial: SavedModel | None) -> None:
     run.save_recipe(to_toml(recipe))
     tokenizer = load_tokenizer(recipe.tokenizer)
     tokenizer.save(run.tokenizer)
-    if initial:
-        initial.origin_for(recipe.tokenizer).save(run.tokenizer)
     if (prefix := indexed_prefix(recipe.data)) is None:
         corpus.prepare(recipe.data, run.tokens, tokenizer, recipe.field)
     elif Path(prefix) != Path(run.tokens).resolve():
         for path in reversed(files_of_prefix(run.tokens)):  # those of an attempt that failed
             path.unlink(missing_ok=True)
+    origin = initial.origin_for(recipe.tokenizer) if initial else Origin()
+    if Path(tokens_of_run(run, recipe.data) + MASK).exists():  # conversations
+        origin = origin.ending_also_at(tokenizer.end, tokenizer.end_of_turn)
+    origin.save(run.tokenizer)
 
 
 def _claim(run: RunFolder, lock: filelock.BaseFileLock) -> None:

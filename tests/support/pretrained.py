@@ -5,6 +5,8 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from tp_layers.recipes.data.tokenizer import load_tokenizer
+
 _LLAMA = {
     "num_hidden_layers": 2,
     "hidden_size": 32,
@@ -33,6 +35,22 @@ def write_model(folder, model_type="llama", dtype=torch.float32, **settings):
     model.to(dtype).save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(written))  # in the caller's spelling
     return folder
+
+
+def write_tokenizer(folder):
+    """Bytes, then <s>, </s>, and the <end> that its chat template closes a turn with."""
+    import transformers
+
+    load_tokenizer("bytes").save(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<s>", "</s>", "<end>"], special_tokens=True)
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<end>"})
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}a:{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 def edit_json(file, **changes):

@@ -1,10 +1,14 @@
 """Models in from Hugging Face and out again, with `transformers` as the oracle."""
 
 import json
+import os
+import shutil
+import stat
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
@@ -13,25 +17,29 @@ from tp_layers.recipes.checkpoint.saved_model import open_model
 from tp_layers.recipes.commands import Export
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.inference import load_model
+from tp_layers.recipes.parallel import start_megatron
 
-from commands import SMALL, run
+from commands import SMALL, metrics, run
+from pretrained import edit_json, their_model, write_model, write_tokenizer
 from ranks import run_ranks
 
 TEXT = "Tensor parallelism splits each layer, and déjà vu splits hairs."
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+BOOKKEEPING = ("_name_or_path", "architectures")
 
 
-def our_logits(name, tokens):
-    model = load_model(open_model(name), torch.device("cpu"))
+def our_logits(saved, tokens):
+    start_megatron(torch.device("cpu"), dist.get_world_size())
+    model = load_model(saved, torch.device("cpu"))
     with torch.no_grad():
-        return model(torch.tensor([tokens]), runtime_gather_output=True)[
-            0, :, : model.shape.vocab_size
-        ].numpy()
+        logits = model(torch.tensor([tokens]), runtime_gather_output=True)
+    return [logits[0, :, : model.shape.vocab_size].numpy()]
 
 
 def check_logits(ours, theirs, ranks):
     tokens = transformers.AutoTokenizer.from_pretrained(theirs)(TEXT).input_ids[:16]
-    model = transformers.AutoModelForCausalLM.from_pretrained(theirs, dtype=torch.float32)
-    got = run_ranks(ranks, our_logits, fresh=True, name=str(ours), tokens=tokens)[0]
+    model = their_model(theirs)
+    (got,) = run_ranks(ranks, our_logits, saved=open_model(str(ours)), tokens=tokens)[0]
     torch.testing.assert_close(
         torch.from_numpy(got), model(torch.tensor([tokens])).logits[0], rtol=0, atol=1e-4
     )
@@ -47,16 +55,22 @@ def available(name):
 
 
 @pytest.mark.parametrize(
-    "name, ranks", [("distilbert/distilgpt2", 2), ("HuggingFaceTB/SmolLM2-135M-Instruct", 3)]
+    "name, ranks, chat",
+    [("distilbert/distilgpt2", 2, False), ("HuggingFaceTB/SmolLM2-135M-Instruct", 3, True)],
 )
-def test_pretrained_models(name, ranks):
+def test_pretrained_models(name, ranks, chat):
     model = check_logits(available(name), name, ranks)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    wanted = model.generate(
-        **tokenizer(TEXT, return_tensors="pt"), max_new_tokens=8, do_sample=False
-    )
-    got = run("generate", name, "--tokens 8 --temperature 0 --prompt", [TEXT], ranks=ranks).ok()
-    assert got == tokenizer.decode(wanted[0], skip_special_tokens=True) + "\n"
+    inputs = tokenizer(TEXT, return_tensors="pt")
+    if chat:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": TEXT}], add_generation_prompt=True, return_tensors="pt"
+        )
+    wanted = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0]
+    wanted = wanted[inputs["input_ids"].shape[1] :] if chat else wanted
+    flags = "--chat" * chat, "--tokens 8 --temperature 0 --prompt", [TEXT]
+    got = run("generate", name, *flags, ranks=1 if chat else ranks).ok()
+    assert got == tokenizer.decode(wanted, skip_special_tokens=True) + "\n"
 
 
 @pytest.mark.parametrize(
@@ -106,8 +120,81 @@ def test_an_exported_lstm_is_an_nn_lstm(tmp_path):
     assert "is not empty" in run("export", tmp_path).error()
 
 
-def test_fine_tuning_starts_from_the_pretrained_loss(tmp_path):
-    name = available("distilbert/distilgpt2")
-    options = "--tp 2 --steps 1 --context 16 --batch 2 --eval-batches 1 --sample-tokens 0"
-    run("train gpt-tiny --init-from", name, options, "--out", tmp_path, ranks=2).ok()
-    assert json.loads((tmp_path / "metrics.jsonl").read_text())["val_loss"] < 6  # at random: 10.8
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A bf16 Mistral, and a run that has trained it on one conversation at a tiny rate."""
+    base, out = tmp_path_factory.mktemp("base"), tmp_path_factory.mktemp("tuned") / "run"
+    settings = {"sliding_window": None, "num_key_value_heads": 1, "pad_token_id": 258}
+    write_tokenizer(write_model(base, "mistral", torch.bfloat16, **settings, eos_token_id=[257, 9]))
+    edit_json(base / "generation_config.json", do_sample=True, top_p=0.9)
+    (data := out.with_name("chat.jsonl")).write_text(f"{json.dumps({'messages': CHAT})}\n" * 20)
+    options = "--tp 2 --steps 1 --lr 1e-9 --context 32 --batch 2 --sample-tokens 0 --data"
+    run("train gpt-tiny --init-from", base, options, data, "--out", out, ranks=2).ok()
+    return base, out
+
+
+def test_fine_tuning_starts_from_the_pretrained_loss(tuned):
+    base, out = tuned
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    ids = tokenizer.apply_chat_template(CHAT, return_tensors="pt")["input_ids"]
+    labels = ids.clone()
+    labels[:, : -len("Hello") - 1] = -100
+    wanted = their_model(base)(ids, labels=labels).loss.item()
+    assert metrics(out, "loss", "val_loss") == pytest.approx([wanted] * 2, abs=1e-4)
+
+
+def test_export_gives_back_all_that_the_model_came_with(tuned, tmp_path):
+    base, out = tuned
+    moved = shutil.copytree(out / "checkpoints/step-00000001", tmp_path / "moved")
+    export.export(Export(str(moved), str(exported := tmp_path / "exported")))
+
+    def loaded(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        config = {k: v for k, v in model.config.to_dict().items() if k not in BOOKKEEPING}
+        return model, config, tokenizer.special_tokens_map, tokenizer.chat_template
+
+    (before, *settings), (after, *kept) = loaded(base), loaded(exported)
+    assert kept == settings and type(after) is transformers.MistralForCausalLM
+    torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert after.dtype == torch.bfloat16 and (exported / "chat_template.jinja").exists()
+    before.generation_config.eos_token_id = [257, 9, 258]  # it has learnt to end its turn
+    assert after.generation_config == before.generation_config
+
+    export.export(Export(str(out), str(tmp_path / "exact"), "fp32"))
+    assert loaded(tmp_path / "exact")[0].dtype == torch.float32
+
+
+def test_another_vocabulary_takes_none_of_the_models_token_ids(tuned):
+    saved = open_model(str(tuned[0]))
+    assert saved.origin_for(str(tuned[1] / "tokenizer")).endings == [257, 9]
+    other = saved.origin_for("bytes")
+    assert (other.endings, other.token_ids, other.sampling["top_p"]) == ([], {}, 0.9)
+
+
+@pytest.mark.parametrize("step", ["save_file", "sync", "shutil.copymode"])
+def test_a_failed_export_leaves_nothing_and_a_killed_one_blocks_nothing(tuned, tmp_path, step):
+    command = Export(str(tuned[1]), str(tmp_path))
+    full = mock.patch(f"{export.__name__}.{step}", side_effect=OSError("No space left on device"))
+    with full, pytest.raises(UserError, match=r"cannot write .*No space left"):
+        export.export(command)
+    assert not list(tmp_path.iterdir())
+
+    (stale := tmp_path / ".export.partial/files").mkdir(parents=True)
+    (stale / "model-00001.safetensors").write_text("half")
+    umask = os.umask(0o027)
+    try:
+        export.export(command)
+    finally:
+        os.umask(umask)
+    modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()}
+    assert set(modes.values()) == {0o640}
+    assert [name for name in modes if name.startswith("model")] == ["model.safetensors"]
+
+
+def test_two_exports_do_not_mix(tuned, tmp_path):
+    with export._staged(tmp_path) as folder:
+        (folder / "config.json").touch()
+        with pytest.raises(UserError, match="another export is writing"):
+            export.export(Export(str(tuned[1]), str(tmp_path)))
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
