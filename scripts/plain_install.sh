@@ -22,3 +22,15 @@ env/bin/tp-layers train gpt-tiny --tp 2 --steps 5 --warmup 1 --eval-batches 1 --
 grep -q '"backend": "shm"' run/metrics.jsonl
 env/bin/tp-layers generate run --tokens 8
 env/bin/tp-layers export run
+
+# What is imported only when needed: the readers, and transformers with its chat templates.
+env/bin/python - <<'END'
+import pyarrow.parquet
+
+turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+pyarrow.parquet.write_table(pyarrow.table({"messages": [turns]}), "chats.parquet")
+END
+echo '{% for m in messages %}{{ m.role }}: {{ m.content }}; {% endfor %}' > run/export/chat_template.jinja
+env/bin/tp-layers eval run/export --data chats.parquet
+mkdir data && cp run/loss.png data && echo text > data/a.txt
+env/bin/tp-layers prepare data --out tokens

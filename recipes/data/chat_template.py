@@ -19,6 +19,7 @@ class ChatTemplate:
         from transformers import PreTrainedTokenizerFast
 
         self._inner, self._named = inner, named
+        self._added = {id: token.content for id, token in inner.get_added_tokens_decoder().items()}
         self._theirs = PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template)
 
     def prompt(self, messages: list[Message]) -> list[int]:
@@ -27,6 +28,7 @@ class ChatTemplate:
 
     def encode(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and for each whether it is the assistant's."""
+        self._check_calls(conversation)
         if self._has_markers(conversation):
             found = self._apply(conversation, tokenize=True, return_assistant_tokens_mask=True)
             return np.array(found["input_ids"], np.int32), np.array(found["assistant_masks"], bool)
@@ -49,9 +51,8 @@ class ChatTemplate:
         """What follows a last answer: up to its first added token, after that, and that token."""
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
         rest = self._apply(Conversation("", exchange)).partition(_STAND_IN)[2]
-        added = self._inner.get_added_tokens_decoder()
         for id in self._inner.encode(rest, add_special_tokens=False).ids:
-            if id in added and (token := added[id].content).strip() and token in rest:
+            if (token := self._added.get(id, "")).strip() and token in rest:
                 before, _, after = rest.partition(token)
                 return before + token, after, id
         return rest, "", None
@@ -59,7 +60,7 @@ class ChatTemplate:
     def _span(self, conversation: Conversation, turn: int, text: str) -> tuple[int, int]:
         """The characters of `text` that a model must write at `turn`: from the generation prompt
         to the token that ends the turn."""
-        messages, (closing, separator, _) = conversation.messages, self._ending
+        messages, separator = conversation.messages, self._ending[1]
 
         def render(messages: list[Message], **options: bool) -> str:
             return self._apply(conversation._replace(messages=messages), **options)
@@ -76,7 +77,7 @@ class ChatTemplate:
             before, found, after = whole.partition(_STAND_IN)
             if found and start is None:
                 start = _shared_length(before, text)
-            if found and stop is None and text.endswith(after := after.removeprefix(closing)):
+            if found and stop is None and text.endswith(after := self._after_end_of_turn(after)):
                 stop = len(text) - len(after)
         if start is None or stop is None or start > stop:
             raise UserError(
@@ -84,6 +85,26 @@ class ChatTemplate:
                 f"{turn + 1}; wrap the assistant's turns in {{% generation %}} in the template"
             )
         return start, stop
+
+    def _check_calls(self, conversation: Conversation) -> None:
+        """A template that knows no tools would teach an empty answer in place of each call."""
+        messages = [
+            {k: v for k, v in m.items() if k != "tool_calls"} for m in conversation.messages
+        ]
+        if messages == conversation.messages:
+            return
+        try:
+            without = self._apply(conversation._replace(messages=messages))
+        except UserError:  # it misses them
+            return
+        if without == self._apply(conversation):
+            raise UserError(f"{conversation.place}: the chat template leaves out the tool calls")
+
+    def _after_end_of_turn(self, text: str) -> str:
+        """`text` follows an answer. An earlier one may end with another token than the last."""
+        if text.startswith(closing := self._ending[0]):
+            return text[len(closing) :]
+        return text.removeprefix(next((t for t in self._added.values() if text.startswith(t)), ""))
 
     def _has_markers(self, conversation: Conversation) -> bool:
         try:

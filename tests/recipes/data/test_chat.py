@@ -51,6 +51,10 @@ TEMPLATES = {  # and what counts of chat("yes", "yes", "user: no", "why/ né ")
         template("{{ '[' + m.content if loop.last else m.content | upper }}<end>"),
         "YES<end>|[why/ né <end>",
     ),
+    "ends the last turn with another token": (
+        template("{{ m.content }}{{ '</s>' if loop.last else '<end>' }}"),
+        "yes<end>|why/ né </s>",
+    ),
     "moves the system prompt": (
         template(user="{{ 'Be kind. ' * (loop.revindex < 3) }}{{ m.content }}<end>"),
         ANSWERS,
@@ -128,10 +132,11 @@ def test_conversations_as_people_have_them(tmp_path, prepare_chats, capsys):
         ([{"role": [], "content": "a"}], PLAIN, "message 1: expected a role and a content"),
         ([{"role": "Assistant", "content": "a"}], PLAIN, "did you mean 'assistant'"),
         ([{"role": "assistant", "content": "a", "weight": 0}], PLAIN, "'weight' is not supported"),
+        ([{"role": "assistant", "tool_calls": [{}]}], PLAIN, "leaves out the tool calls"),
         ("[{'role'", PLAIN, "not valid JSON"),
         ("[" * 100_000, PLAIN, "nested too deeply"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_bad_conversations_are_refused(prepare_chats, monkeypatch, messages, source, message):
     monkeypatch.setattr(conversations, "LIMIT", 1000)
