@@ -30,7 +30,7 @@ def looks_like_csv(head: str, field: str) -> bool:
         header, *rows = _rows_of(io.StringIO(head), delimiter) or [[]]
         # One word on the first line could well begin a plain text, unless --field asks for it.
         is_header = len(header) > 1 or field != records.DEFAULT_FIELD
-        whole = rows[:-1] or rows  # the end of the head may cut the last
+        whole = rows[:-1] if len(head) > 4000 else rows  # a long head may end inside a row
         if is_header and rows and find_field(field, _names(header)):
             return all(len(row) == len(header) for row in whole)
     return False

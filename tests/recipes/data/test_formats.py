@@ -176,6 +176,11 @@ def test_bad_files_get_their_place_and_cause(tmp_path, text_of, name, content, m
         text_of(tmp_path / name)
 
 
+def test_a_table_without_a_name_whose_first_row_is_long(tmp_path, text_of):
+    (tmp_path / "part-0").write_text(f"text,id\n{'a' * 20_000},1\n")
+    assert text_of(tmp_path / "part-0") == "a" * 20_000 + "\n"
+
+
 def test_a_field_is_never_ignored(tmp_path, text_of):
     (tmp_path / "a.txt").write_text("just words\n")
     with pytest.raises(UserError, match=r"--field is 'body', but .* is plain text"):
@@ -204,9 +209,9 @@ RECORD = json.dumps({"text": "word " * 2000})
 )
 def test_preparing_streams(tmp_path, prepared, peak_memory, name, start, repeated, end):
     with (tmp_path / name).open("w") as file:
-        file.writelines([start, *[repeated] * 1200, end])
-    assert len(prepared(tmp_path / name).tokens) >= 12_000_000
-    assert peak_memory() < 6 << 20
+        file.writelines([start, *[repeated] * 700, end])
+    assert len(prepared(tmp_path / name).tokens) >= 7_000_000
+    assert peak_memory() < 4 << 20
 
 
 @pytest.mark.parametrize("name, start", [("a.jsonl", b'{"text": "'), ("a.csv", b'text\n"')])
