@@ -35,7 +35,7 @@ _RUN_HELP = "Run a Megatron script with --use-coc: torchrun ... -m tp_layers run
 def main() -> None:
     try:
         sys.exit(_dispatch(*sys.argv[1:]))
-    except (UserError, OSError) as error:
+    except UserError as error:
         print_error(str(error))
         sys.exit(1)
     except KeyboardInterrupt:
@@ -50,10 +50,15 @@ def _dispatch(name: str = "--help", *arguments: str) -> int:
         return 0
     if name in ("train", "run", "bench", "verify"):
         set_cuda_connections(arguments)
-    if name == "train":
-        return _train(list(arguments))
-    if name == "run":
+    if name == "run":  # the errors of a user's script keep their tracebacks
         return _run(*arguments)
+    try:
+        return _train(list(arguments)) if name == "train" else _other(name, arguments)
+    except OSError as error:
+        raise UserError(str(error)) from None
+
+
+def _other(name: str, arguments: Sequence[str]) -> int:
     if name not in _COMMANDS:
         raise UserError(
             f"unknown command {name!r}{did_you_mean(name, ['train', 'run', *_COMMANDS])}"

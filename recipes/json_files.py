@@ -40,9 +40,11 @@ def check_depth(value: object, path: Path) -> None:
 
 
 def check_format(found: object, formats: tuple[int, ...], path: Path) -> None:
-    if type(found) is not int or found not in formats:
+    if type(found) is not int:
+        raise UserError(f"{path}: format must be a whole number, got {reprlib.repr(found)}")
+    if found not in formats:
         known = " and ".join(map(str, formats))
-        raise UserError(f"{path} has format {reprlib.repr(found)}; this tp-layers reads {known}")
+        raise UserError(f"{path} has format {found}; this tp-layers reads {known}")
 
 
 def check_types(value: Any, schema: Any, path: Path, place: str = "") -> None:

@@ -122,8 +122,6 @@ def _run_rank(job: Job, device_type: str, address: str, report: Callable[[str], 
         report(str(error))
     except (CommunicationError, OSError) as error:
         report(f"on rank {rank}: {error}")
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        report(f"rank {rank} ran out of memory. {error}".strip())
     except Exception:
         report(f"rank {rank} failed\n{traceback.format_exc().rstrip()}")
     return 1

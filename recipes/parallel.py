@@ -41,7 +41,7 @@ def on_every_rank(action: Callable[[], Any], *errors: type[Exception]) -> list[A
 def on_first_rank(action: Callable[[], _Result]) -> _Result:
     """Rank 0's result or error, on all ranks. It may outlast the default group's timeout."""
     patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    outcome = [_outcome(action) if dist.get_rank() == 0 else (None, None)]
+    outcome: list[Any] = [_outcome(action) if dist.get_rank() == 0 else (None, None)]
     dist.broadcast_object_list(outcome, 0, patient, torch.device("cpu"))
     result, problem = outcome[0]
     if problem:
@@ -50,7 +50,8 @@ def on_first_rank(action: Callable[[], _Result]) -> _Result:
 
 
 def _outcome(action: Callable[[], Any], *errors: type[Exception]) -> tuple[Any, str | None]:
+    errors += (UserError, OSError)
     try:
         return action(), None
-    except (UserError, OSError, *errors) as error:
+    except errors as error:
         return None, str(error) or repr(error)

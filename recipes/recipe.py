@@ -16,7 +16,7 @@ import tomli_w
 
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.recipes.data.text_files import read_text
-from tp_layers.recipes.errors import UserError, did_you_mean
+from tp_layers.recipes.errors import UserError, did_you_mean, print_warning
 from tp_layers.recipes.json_files import check_depth, check_format
 
 FORMAT = 1
@@ -142,11 +142,17 @@ def load_recipe(name: str) -> Recipe:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path}: {error}") from None
+        found = re.search(
+            r"at line (\d+)", str(error)
+        )  # repr shows a no-break space for what it is
+        quoted = f": {text.split(chr(10))[int(found[1]) - 1][:80]!r}" if found else ""
+        raise UserError(f"{path}: {error}{quoted}") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply") from None
     except ValueError:
         raise UserError(f"{path} holds a number that is too long") from None
+    if not table:
+        print_warning(f"{path} is empty, so every key has its default")
     check_depth(table, path)
     check_format(table.pop("format", FORMAT), (FORMAT,), path)
     try:
@@ -162,7 +168,8 @@ def load_recipe(name: str) -> Recipe:
 def with_absolute_paths(recipe: Recipe, base: Path) -> Recipe:
     def resolved(name: str) -> str:
         path = base / (name := os.path.expanduser(name))
-        is_local = name not in ("", "bytes") and any(map(os.path.exists, (path, f"{path}.idx")))
+        exists = os.path.exists(path) or os.path.exists(f"{path}.idx")
+        is_local = exists and name not in ("", "bytes")
         return str(path.resolve()) if is_local else name
 
     paths: dict[str, Any] = {key: resolved(getattr(recipe, key)) for key in PATHS}
@@ -208,6 +215,8 @@ def check_values(config: Recipe | ModelConfig, prefix: str = "") -> None:
     for key, value in vars(config).items():
         if isinstance(value, ModelConfig):
             check_values(value, "model.")
+        elif isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+            raise UserError(f"{key} is not valid UTF-8, which recipe.toml needs: {value!r}")
         elif type(value) in (int, float):
             least, limit = int(key in _AT_LEAST_ONE), 1 if key in _BELOW_ONE else math.inf
             if not least <= value < limit:

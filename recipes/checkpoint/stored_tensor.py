@@ -60,8 +60,9 @@ class StoredTensor:
             start, stop = max(first, wanted.start), min(first + size, wanted.stop)
             if start < stop and out.numel():
                 shift = block * size - first
-                rows, *others = (*box[:dim], range(start + shift, stop + shift), *box[dim + 1 :])
-                found = self._rows(shard, rows)[:, *(slice(r.start, r.stop) for r in others)]
+                within = [*box[:dim], range(start + shift, stop + shift), *box[dim + 1 :]]
+                columns = (slice(indices.start, indices.stop) for indices in within[1:])
+                found = self._rows(shard, within[0])[:, *columns]
                 out.narrow(dim, start - wanted.start, stop - start).copy_(found)
             first += size
         return out

@@ -31,7 +31,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_state(engine: Engine, step: int, corpus: str, run: RunFolder) -> None:
-    group, parts, masters = group_of(None), {}, engine.masters()
+    parts: dict[str, Part] = {}
+    group, masters = group_of(None), engine.masters()
     copy = parallel_state.get_data_parallel_rank()
     for name, parameter, sharding in shards_of(engine.model, group):
         # The last stage's copy of a tied embedding is the first stage's.

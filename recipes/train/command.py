@@ -33,8 +33,8 @@ from tp_layers.recipes.run_folder import RunFolder
 
 
 def train(recipe: Recipe, run: RunFolder, resume: bool) -> int:
-    check_values(recipe)
     recipe = with_absolute_paths(recipe, Path.cwd())
+    check_values(recipe)
     _check_folder(run, resume)
     initial = None
     if run.checkpoints():
@@ -71,7 +71,9 @@ def _resolved(recipe: Recipe, initial: SavedModel | None) -> Recipe:
     model, tokenizer = recipe.model, recipe.tokenizer or "bytes"
     if initial:
         model = dataclasses.replace(initial.config, dropout=model.dropout)
-        tokenizer = recipe.tokenizer or initial.tokenizer
+        # An earlier attempt took it from a checkpoint that its run may since have pruned.
+        is_inherited = Path(tokenizer).parent == Path(recipe.init_from, "checkpoints")
+        tokenizer = initial.tokenizer if is_inherited or not recipe.tokenizer else tokenizer
     needed = tokenizer_for(tokenizer, model.vocab_size).vocab_size
     model = dataclasses.replace(
         model, vocab_size=model.vocab_size or needed, positions=model.positions or recipe.context

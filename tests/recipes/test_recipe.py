@@ -34,7 +34,8 @@ def test_every_preset_is_sound_and_survives_saving(name, tmp_path):
         ('dtype = "fp8"', "dtype must be one of fp32, bf16, fp16"),
         ("\nsteps = ", "line 2"),
         ("format = 2", "has format 2"),
-        ("format = true", "has format True"),
+        ("format = true", "format must be a whole number, got True"),
+        ("steps =\xa03", r"line 1, column 8\): 'steps =\\xa03'"),
         ("model = 3", "model must be a table"),
         ("[[model]]\nwidth = 3", "model must be a table"),
         ("[steps]\nto = 3", "steps must be of type int"),
@@ -50,6 +51,12 @@ def test_a_bad_recipe_gets_its_line_and_cause(tmp_path, text, message):
     (tmp_path / "my.toml").write_text(text + "\n")
     with pytest.raises(UserError, match=rf"my\.toml.*{message}"):
         recipe.load_recipe(str(tmp_path / "my.toml"))
+
+
+def test_an_empty_recipe_is_pointed_out(tmp_path, capsys):
+    (tmp_path / "my.toml").touch()
+    assert recipe.load_recipe(str(tmp_path / "my.toml")) == recipe.Recipe()
+    assert "my.toml is empty" in capsys.readouterr().err
 
 
 def test_paths_in_a_recipe_start_at_its_folder(tmp_path):
@@ -76,6 +83,7 @@ def test_paths_in_a_recipe_start_at_its_folder(tmp_path):
         ("llama-tiny --context 1000000000", "GiB of memory"),
         ("lstm-tiny --model.width 1000000", "GiB of memory"),
         ("lstm-tiny --tp 1000000 --no-sequence-parallel", "GiB of memory"),
+        ("gpt-tiny --data caf\udce9.txt", "data is not valid UTF-8"),
         ("gpt-tiny --lr nan", "lr must be at least 0"),
         ("gpt-tiny --coc-backend smh", "unknown backend 'smh'"),
         ("gpt-tiny --coc-compress int8 --no-use-coc", "--coc-compress needs the fused layers"),

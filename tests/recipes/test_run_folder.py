@@ -111,6 +111,13 @@ def test_what_may_change_may_be_edited_even_by_a_tool_that_drops_comments(tmp_pa
     assert launch.call_args.args[0].args[0].coc_compress == "int8"
 
 
+def test_a_second_attempt_at_fine_tuning_outlives_the_checkpoint_of_the_first(tmp_path, launch):
+    source = RunFolder((STORED / "format-2").resolve())
+    recipe = Recipe(init_from=str(source.path), tokenizer=str(source.checkpoint(1)), context=8)
+    command.train(recipe, RunFolder(tmp_path), resume=True)
+    assert launch.call_args.args[0].args[0].tokenizer == str(source.checkpoint(2))
+
+
 def test_junk_among_the_metrics_does_not_stop_a_resume(tmp_path):
     junk = b'[1]\n{"step": "2"}\n{}\n\xff\x00\n' + b"[" * 10**5
     (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1, "loss": 2.5}\n' + junk)

@@ -52,7 +52,11 @@ def test_resuming_is_bit_for_bit(tmp_path, recipe, ranks):
     "preset, before, after",
     [
         ("gpt-tiny", ("--tp 2 --pp 2", 4), ("--tp 4 --pp 1", 4)),
-        ("llama-tiny", ("--tp 2 --distributed-optimizer", 4), ("--tp 1 --pp 2", 2)),
+        (
+            "llama-tiny --model.kv-heads 1 --model.qk-norm --model.qkv-bias",
+            ("--tp 2 --distributed-optimizer", 4),
+            ("--tp 1 --pp 2", 2),
+        ),
         ("lstm-tiny", ("--tp 3 --no-sequence-parallel", 3), ("--tp 2 --distributed-optimizer", 4)),
     ],
 )

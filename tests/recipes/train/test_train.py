@@ -83,12 +83,14 @@ def test_every_layout_trains_the_same_model(tmp_path, preset, layouts):
 
 
 @pytest.mark.parametrize("preset", ["llama-tiny", "lstm-tiny"])
-def test_16_bit_training_follows_fp32(tmp_path, preset):
-    for dtype in ("fp32", "bf16", "fp16"):
-        curve(tmp_path / dtype, preset, SMALL, "--steps 8 --tp 2 --dtype", dtype, ranks=2)
-        assert metrics(tmp_path / dtype, "loss") == pytest.approx(
-            metrics(tmp_path / "fp32", "loss"), abs=0.05
-        )
+def test_training_in_fewer_bits_follows_fp32(tmp_path, preset):
+    def losses(flag):
+        return curve(tmp_path / flag, preset, SMALL, "--steps 8 --tp 2", flag, ranks=2)[::2]
+
+    exact = losses("--dtype fp32")
+    for flag in ("--dtype bf16", "--dtype fp16", "--coc-compress int8"):
+        rounded = losses(flag)
+        assert rounded == pytest.approx(exact, abs=0.05) and rounded != exact, flag
 
 
 def test_fp16_skips_the_steps_that_overflow(tmp_path):
