@@ -161,11 +161,3 @@ def _read_index(path: Path) -> dict[str, Any]:
     if not 0 <= index["updates"] <= index["step"]:
         raise UserError(f"{path} is damaged: {index['updates']} updates in {index['step']} steps")
     return index
-
-
-def read_tensor(file: Path, name: str) -> Tensor:
-    try:
-        with safe_open(file, "pt") as tensors:
-            return tensors.get_tensor(name)
-    except SafetensorError as error:
-        raise UserError(f"{file} is damaged: {error}") from None

@@ -88,9 +88,10 @@ def test_training_in_fewer_bits_follows_fp32(tmp_path, preset):
         return curve(tmp_path / flag, preset, SMALL, "--steps 8 --tp 2", flag, ranks=2)[::2]
 
     exact = losses("--dtype fp32")
-    for flag in ("--dtype bf16", "--dtype fp16", "--coc-compress int8"):
+    for flag in ("--dtype bf16", "--dtype fp16", "--coc-compress int8 --coc-backend pipeline"):
         rounded = losses(flag)
-        assert rounded == pytest.approx(exact, abs=0.05) and rounded != exact, flag
+        assert rounded == pytest.approx(exact, abs=0.05), flag
+        assert rounded != pytest.approx(exact, abs=2e-6), flag  # more than another order of sums
 
 
 def test_fp16_skips_the_steps_that_overflow(tmp_path):
