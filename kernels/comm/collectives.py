@@ -5,7 +5,7 @@ Each function starts the collective, and returns a function that waits for it an
 on the current stream, which saves two waits between streams.
 
 A compressed call sends packed rows. No collective can add those, so the terms of a sum go straight
-to the rank that adds them, and each is rounded once.
+to the rank that adds them, and not around a ring that would round them at every hop.
 """
 
 import functools
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.call import SMALL_ROWS, Call
+from tp_layers.kernels.comm.capture import is_capturing
 from tp_layers.kernels.comm.p2p import PointToPoint
 from tp_layers.kernels.comm.schedule import split_sizes
 
@@ -72,9 +73,39 @@ def _reduce_scatter_packed(
 ) -> Pending:
     if not len(terms):
         return lambda: out
-    sends = [len(out)] * p2p.size if call.is_even else list(call.splits)
-    receives, start = [len(out)] * p2p.size, sum(sends[: p2p.rank])
-    sends[p2p.rank] = receives[p2p.rank] = 0
+    rank, size, rows = p2p.rank, p2p.size, len(out)
+    per_host = _ranks_per_host(p2p, out.device)
+    if not call.is_even or per_host in (1, size):
+        shares = [rows] * size if call.is_even else call.splits
+        return _sum_among(p2p, call, dict(enumerate(shares)), terms, out, at_once)
+    # Each host adds up its terms first, so that only one sum for each rank crosses the network.
+    hosts, place = size // per_host, rank % per_host
+    neighbours = dict.fromkeys(range(rank - place, rank - place + per_host), hosts * rows)
+    by_place = terms.unflatten(0, (hosts, per_host, rows)).transpose(0, 1).flatten(0, 2)
+    sums = _sum_among(
+        p2p, call, neighbours, by_place, out.new_empty(hosts * rows, call.width), True
+    )
+    return _sum_among(
+        p2p, call, dict.fromkeys(range(place, size, per_host), rows), sums(), out, at_once
+    )
+
+
+def _ranks_per_host(p2p: PointToPoint, device: torch.device) -> int:
+    """If all hosts have equally many, in a row. Else 1."""
+    if is_capturing(device) and not p2p.knows_hosts:
+        return 1
+    count = p2p.hosts.count(0)
+    is_regular = p2p.hosts == [rank - rank % count for rank in range(p2p.size)]
+    return count if is_regular and p2p.size % count == 0 else 1
+
+
+def _sum_among(
+    p2p: PointToPoint, call: Call, shares: dict[int, int], terms: Tensor, out: Tensor, at_once: bool
+) -> Pending:
+    """A reduce-scatter among the ranks that `shares` gives the rows of. All others make one too."""
+    peers = [rank in shares and rank != p2p.rank for rank in range(p2p.size)]
+    sends = [shares[rank] if is_peer else 0 for rank, is_peer in enumerate(peers)]
+    receives, start = [len(out) * is_peer for is_peer in peers], sum(sends[: p2p.rank])
     before, own, after = terms.tensor_split([start, start + len(out)])
     leaving, arriving = (codec.new_packed(out, sum(rows)) for rows in (sends, receives))
     codec.pack(before, leaving[:start])
@@ -83,9 +114,7 @@ def _reduce_scatter_packed(
         dist.all_to_all_single, output_split_sizes=receives, input_split_sizes=sends
     )
     arrived = _start(p2p, call, exchange, (arriving, leaving), at_once)
-    return lambda: codec.unpack_sum(
-        arrived().unflatten(0, (p2p.size - 1, len(out))), out, own, None
-    )
+    return lambda: codec.unpack_sum(arrived().unflatten(0, (sum(peers), len(out))), out, own, None)
 
 
 def _all_reduce_packed(p2p: PointToPoint, call: Call, terms: Tensor, at_once: bool) -> Pending:

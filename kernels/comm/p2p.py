@@ -126,6 +126,10 @@ class PointToPoint:
         names = self.exchange("finding the hosts", socket.gethostname())
         return [names.index(name) for name in names]
 
+    @property
+    def knows_hosts(self) -> bool:
+        return "hosts" in vars(self)
+
     def name(self, rank: int) -> str:
         world_rank = self._global_ranks[rank]
         return f"rank {rank}" + ("" if world_rank == rank else f" (global rank {world_rank})")

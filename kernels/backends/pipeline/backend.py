@@ -61,7 +61,6 @@ class PipelineBackend(AsyncTransport):
         self._scratch = Scratch(device, self.workspace_bytes)
         self._steps = plan_steps(p2p.hosts, p2p.rank)
         self._slots = Slots(self._steps, p2p.rank, p2p.size)
-        self._has_relays = 1 < len(set(p2p.hosts)) < p2p.size
 
     def why_declined(self, call: Call) -> str | None:
         if self.device.type != "cpu" and dist.get_backend(self.p2p.group) == "gloo":
@@ -71,15 +70,12 @@ class PipelineBackend(AsyncTransport):
     def suits(self, call: Call) -> bool:
         if call.chunks is not None:
             return True
-        op = call.parts[0].op
-        gathers = op in (*GATHERING_MATMULS, Op.ALL_GATHER)
-        if call.compress and not gathers and not call.is_small and self._has_relays:
-            return True  # `plain` would send every rank's term across the network
         if self.device.type != "cpu":  # `plain` needs far fewer launches
             return False
         # gloo's reduce-scatter sends every byte twice. Its other two collectives waste none, and
         # need fewer switches between threads, which on a fast link is all that there is to save.
-        if gathers:
+        op = call.parts[0].op
+        if op in (*GATHERING_MATMULS, Op.ALL_GATHER):
             return max(call.splits) * call.row_bytes >= _SMALLEST_GATHER_BYTES
         return op not in (*ALL_REDUCING_MATMULS, Op.ALL_REDUCE)
 

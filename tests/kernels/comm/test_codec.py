@@ -9,13 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from tp_layers import ColumnParallelLinear, RowParallelLinear, gather_sequence, stats
+from tp_layers import ColumnParallelLinear, RowParallelLinear, gather_sequence
 from tp_layers.kernels import BackendUnavailableError, FallbackWarning, RankMismatchError, coc_ops
 from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.comm.call import Int8Call
 from tp_layers.kernels.comm.p2p import PointToPoint
-from tp_layers.kernels.stats import busiest_backend
 from tp_layers.recipes.verify.int8_cases import check_compressed_op
 from tp_layers.recipes.verify.layer_cases import check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
@@ -55,16 +54,23 @@ def test_ops_and_layers_are_close_to_exact():
         check_mlp(at, (7, 3, 128), 33, tolerance=0.04, frozen=["input"])
 
 
-@pytest.mark.parametrize("hosts", ["aaaa", "abaa"])
+@pytest.mark.parametrize("hosts", ["aaaa", "aabb", "abaa"])
 @on_ranks(4)
-def test_more_ranks_and_relays_do_not_round_a_term_again_and_again(hosts, tmp_path):
-    os.environ["TP_LAYERS_SHM_DIR"] = str(tmp_path / "missing")
+def test_more_ranks_and_relays_do_not_round_a_term_again_and_again(hosts):
     with mock.patch.object(socket, "gethostname", lambda: hosts[dist.get_rank()]):
-        once = check_compressed_op(INT8, "all_gather_matmul", [128] * 4, 128)
-        for op, roundings in (("matmul_reduce_scatter", 1), ("matmul_all_reduce", 2)):
-            before, roundings = stats(), roundings + (hosts == "abaa")
-            assert check_compressed_op(INT8, op, [128] * 4, 128) < 1.05 * once * roundings**0.5
-            assert hosts == "aaaa" or busiest_backend(before) == "pipeline"
+        for backend in ("pipeline", "plain"):
+            at = INT8._replace(backend=backend, chunks=2)
+            once = check_compressed_op(at, "all_gather_matmul", [128] * 4, 128)
+            for op, roundings in (("matmul_reduce_scatter", 1), ("matmul_all_reduce", 2)):
+                most = 1.05 * once * (roundings + (hosts != "aaaa")) ** 0.5
+                assert check_compressed_op(at, op, [128] * 4, 128) < most
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        check_compressed_op(at, "matmul_reduce_scatter", [128] * 4, 128)
+    sends = [call.kwargs["input_split_sizes"] for call in exchange.call_args_list]
+    far = sum(
+        n for row in sends for host, n in zip(hosts, row, strict=True) if host != hosts[at.rank]
+    )
+    assert hosts != "aabb" or far == 128  # one sum, not a term for each rank over there
 
 
 @on_ranks(2)

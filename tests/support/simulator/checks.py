@@ -247,8 +247,18 @@ def check_triton_launches_one_kernel_for_each_gemm_and_can_be_captured():
 
 def check_int8_is_one_pass_each_way_and_does_not_race():
     with megatron_on(H100._replace(gpus_per_host=2), 4) as gpu:
-        for backend, layer, sharded in itertools.product(("pipeline", "plain"), (FC1, FC2), (1, 0)):
-            passes(gpu, layer, bool(sharded), backend=backend, chunks=2, compress="int8")
+        for backend, layer, sharded in itertools.product(
+            ("pipeline", "plain"), (FC1, FC2), (True, False)
+        ):
+            passes(gpu, layer, sharded, backend=backend, chunks=2, compress="int8")
+        gpu.capturing = True
+        names = passes(gpu, FC2, backend="plain", compress="int8")[0].names()
+        assert names == [
+            "mm",
+            "clone",
+            *["pack", "all_to_all", "unpack"] * 2,
+        ]  # within, then across
+    with megatron_on(H100, 4) as gpu:
         gpu.capturing = True
         forward, backward = passes(gpu, FC1, backend="plain", compress="int8")
         assert forward.names() == ["pack", "all_gather", "unpack", "mm"]
