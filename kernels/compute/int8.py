@@ -92,7 +92,8 @@ def _rotation(device: torch.device) -> Tensor:
         index = torch.arange(BLOCK, device=device)
         row, column = index[:, None], index % 4 * 16 + index // 4
         bits = (row & column) ^ (row & (row // 8))
-        rotation = 1 - 2 * (sum(bits // 2**place for place in range(6)) % 2).float()
+        parity = torch.stack([bits // 2**place for place in range(6)]).sum(0) % 2
+        rotation = 1 - 2 * parity.float()
         if not is_capturing(device):  # a graph computes nothing until it is replayed
             _rotations[device] = rotation
     return rotation

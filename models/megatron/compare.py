@@ -5,12 +5,9 @@ is something that every training loop does. Rank 0 reports its own figures, so n
 """
 
 import atexit
-import contextlib
-import re
 import statistics
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +17,7 @@ from tp_layers.kernels.stats import stats
 from tp_layers.models.device import best_device_type
 from tp_layers.models.megatron.patch import fuse_classes, restore_classes
 from tp_layers.models.megatron.report import say_once
+from tp_layers.models.peak_memory import peak, restart_peak
 
 WARM_UP = 2  # steps that are not measured: one fused, and one stock
 
@@ -91,11 +89,11 @@ class _Comparison:
         for kind, steps in kinds.items():
             times = sorted(1000 * step.seconds for step in steps)
             peaks = [step.peak_bytes for step in steps if step.peak_bytes is not None]
-            peak = f"{max(peaks) / 2**20:,.1f} MiB" if peaks else "unknown"
+            most = f"{max(peaks) / 2**20:,.1f} MiB" if peaks else "unknown"
             medians[kind] = statistics.median(times)
             lines.append(
                 f"  {kind}: {medians[kind]:,.1f} ms a step ({times[0]:,.1f} to {times[-1]:,.1f}), "
-                f"peak {memory} memory {peak}"
+                f"peak {memory} memory {most}"
             )
         lines.append(f"  backends: {backends or 'none, so nothing was fused'}")
         ratio = medians["stock"] / medians["fused"]
@@ -104,13 +102,5 @@ class _Comparison:
 
 def _take_peak_memory(device_type: str) -> int | None:
     """The most bytes in use since the last call."""
-    if device_type != "cpu":
-        module = torch.get_device_module(device_type)
-        peak = module.max_memory_allocated()
-        module.reset_peak_memory_stats()
-        return peak
-    with contextlib.suppress(OSError):  # only Linux can reset a process's peak
-        found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-        Path("/proc/self/clear_refs").write_text("5")
-        return int(found[1]) * 1024 if found else None
-    return None
+    most = peak(device_type)
+    return None if restart_peak(device_type) is None else most

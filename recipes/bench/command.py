@@ -16,6 +16,7 @@ from tp_layers.kernels.compute.gemm import cpu_must_widen
 from tp_layers.kernels.stats import busiest_backend, stats
 from tp_layers.models.device import describe_device
 from tp_layers.recipes.bench import layer_suites, link_suite, op_suite, report, transformers_suite
+from tp_layers.recipes.bench.plot import plot
 from tp_layers.recipes.bench.switches import compressed
 from tp_layers.recipes.bench.timing import Variant, measure
 from tp_layers.recipes.commands import Bench
@@ -28,6 +29,14 @@ _DTYPES = {
     "fp16": torch.float16,
     "fp32": torch.float32,
     "fp64": torch.float64,
+}
+_AGAINST = {  # what the variant `torch` is
+    "ops": "torch's collective and matmul",
+    "mlp": "torch's collectives and matmuls",
+    "lstm": "nn.LSTM",
+    "step": "stock Megatron",
+    "link": "stock Megatron",
+    "transformers": "transformers' own tp_plan",
 }
 
 
@@ -95,7 +104,7 @@ def _bench_on_rank(command: Bench, device: torch.device) -> None:
                     variants = compressed(command.coc_compress, variants)
                 wanted = ("ours", *(command.variants or variants))
                 chosen = {name: variant for name, variant in variants.items() if name in wanted}
-                labels = {"case": case, "shape": shape, "dtype": dtype}
+                labels = {"case": case, "shape": shape, "dtype": dtype, "against": _AGAINST[suite]}
                 backend = _backend_of(variants["ours"])
                 if suite == "link":
                     results, figures = link_suite.measure_hidden(
@@ -116,7 +125,7 @@ def _bench_on_rank(command: Bench, device: torch.device) -> None:
         (out / "bench.json").write_text(
             json.dumps({"format": 1, "machine": machine, "rows": rows}, indent=1)
         )
-        report.plot(rows, machine, out / "bench.png")
+        plot(rows, machine, out / "bench.png")
         say(f"wrote {out / 'bench.json'} and {out / 'bench.png'}")
 
 

@@ -2,7 +2,6 @@
 
 import statistics
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from tp_layers.recipes.bench.timing import Measurement
@@ -88,27 +87,3 @@ def _ratio(value: float | None) -> str:
 
 def _line(case: str, shape: str, dtype: str, backend: str, *numbers: str) -> str:
     return f"{case:25}{shape:16}{dtype:6}{backend:9}" + "".join(f"{n:>11}" for n in numbers)
-
-
-def plot(rows: list[Row], title: str, path: Path) -> None:
-    """Each variant's time as a multiple of ours."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import FixedLocator, NullFormatter
-
-    figure = Figure(figsize=(9, 1.6 + 0.28 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    ratios = [{**r["speedup"], "gemm": r["over_gemm"] and 1 / r["over_gemm"]} for r in rows]
-    for name, marker in zip((*BASELINES, "gemm"), "osDPXv^*|", strict=True):
-        if points := [(ratio[name], y) for y, ratio in enumerate(ratios) if ratio.get(name)]:
-            axes.plot(*zip(*points, strict=True), marker, label=name, markeredgewidth=2)
-    axes.axvline(1, color="black", linewidth=1, label="ours")
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.xaxis.set_minor_locator(FixedLocator([0.9, 1.1, 1.25, 1.5]))
-    axes.xaxis.set_minor_formatter("{x:g}" if axes.get_xlim()[1] < 4 else NullFormatter())
-    axes.set_yticks(range(len(rows)), [f"{r['case']} {r['shape']} {r['dtype']}" for r in rows])
-    axes.set(xlabel="time as a multiple of ours", ylim=(len(rows) - 0.5, -0.5))
-    axes.grid(which="both", alpha=0.3)
-    figure.suptitle(title)
-    figure.legend(loc="outside lower center", ncols=5)
-    figure.savefig(path, dpi=110)

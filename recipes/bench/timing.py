@@ -3,15 +3,15 @@
 import contextlib
 import ctypes
 import math
-import re
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from tp_layers.models.peak_memory import peak, restart_peak
 
 Variant = Callable[[], object]
 
@@ -45,13 +45,13 @@ def measure(
     results, repeats, settles = {}, {}, {}
     for name, variant in variants.items():
         prepare(name)
-        once, peak = _warm_up(variant, device)
+        once, growth = _warm_up(variant, device)
         if once < 1:  # again, now that workspaces and caches exist
-            peak = _warm_up(variant, device)[1]
+            growth = _warm_up(variant, device)[1]
             once = _sample(variant, 1, device)
         repeats[name] = math.ceil(_SAMPLE_SECONDS / once)
         settles[name] = once < _SETTLING_SECONDS
-        results[name] = Measurement([], peak)
+        results[name] = Measurement([], growth)
     active = list(variants)
     while active:
         for name in active:
@@ -91,21 +91,10 @@ def _largest(value: float, device: torch.device) -> float:
 
 def _warm_up(variant: Variant, device: torch.device) -> tuple[float, float | None]:
     """One call's time, and the growth of memory at its peak."""
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        module.reset_peak_memory_stats()
-        before = module.memory_allocated()
-        return _sample(variant, 1, device), _largest(module.max_memory_allocated() - before, device)
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)  # or reused heap would hide the growth
-        Path("/proc/self/clear_refs").write_text("5")
-    before = _resident("VmRSS")
-    seconds = _sample(variant, 1, device)
-    growth = _largest(_resident("VmHWM") - before, device)
+    if device.type == "cpu":
+        with contextlib.suppress(OSError, AttributeError, TypeError):
+            ctypes.CDLL(None).malloc_trim(0)  # or reused heap would hide the growth
+    before = restart_peak(device.type)
+    seconds, most = _sample(variant, 1, device), peak(device.type)
+    growth = _largest(math.nan if before is None or most is None else float(most - before), device)
     return seconds, None if math.isnan(growth) else max(0, growth)
-
-
-def _resident(key: str) -> float:
-    status = Path("/proc/self/status")
-    match = re.search(rf"{key}:\s*(\d+) kB", status.read_text()) if status.exists() else None
-    return 1024.0 * int(match[1]) if match else math.nan

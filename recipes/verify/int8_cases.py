@@ -37,7 +37,7 @@ def check_compressed_op(at: Setting, op: str, splits: list[int], width: int) -> 
     if op != Op.MATMUL_REDUCE_SCATTER and not _same_on_all_ranks(outputs[-1], at):
         raise AssertionError(f"{op}: the ranks got different bits")
     finite, errors = wanted.isfinite().all(1), []
-    for output, offset in zip(outputs, (0, bias), strict=False):
+    for output, offset in zip(outputs, (0 * bias, bias), strict=False):
         got = output.cpu().double() + offset
         if not torch.equal(got.isfinite().all(1), finite):
             raise AssertionError(f"{op}: a NaN or an Inf was lost, or reached another row")
