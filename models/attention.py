@@ -70,6 +70,8 @@ def _band(block: int, window: int, dtype: torch.dtype, device: torch.device) -> 
     It is 0 or −inf, since each call would make and keep such a copy of a boolean mask.
     """
     seen = torch.ones(block, window + block, dtype=torch.bool, device=device).triu(1).tril(window)
+    if device.type == "npu":  # whose fused kernel takes only a boolean one
+        return seen
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 

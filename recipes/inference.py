@@ -42,9 +42,11 @@ def generate(command: Generate) -> int:
     saved = open_model(command.model)
     flags = {name: getattr(command, name) for name in vars(Sampling())}
     given = {name: value for name, value in flags.items() if value is not None}
+    if problem := Sampling(**given).why_invalid():
+        raise UserError(problem)
     sampling = Sampling(**saved.origin.sampling | given)
     if problem := sampling.why_invalid():
-        raise UserError(problem)
+        raise UserError(f"{problem} from the model's generation config; pass the flag")
     return _launch(functools.partial(_generate_on_rank, command, sampling), command, saved)
 
 

@@ -166,6 +166,8 @@ def _rope_fields(theirs: dict[str, Any], written: dict[str, Any]) -> dict[str, A
     rope_type = _require({"rope_type": None} | rope, "rope_type", *_FIXED_ROPE)
     for key, value in {"partial_rotary_factor": 1, **_FIXED_ROPE[rope_type]}.items():
         _require(rope, key, value)
+    if rope_type == "default" and rope.get("factor") not in (None, 1):
+        raise ValueError("the rotary settings have a factor, but no rope_type that would use it")
     base = _positive(rope, "rope_theta", float)
     replaced = written.get("rope_parameters")
     if isinstance(replaced, dict) and (meant := replaced.get("rope_theta", base)) != base:

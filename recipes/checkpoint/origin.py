@@ -30,6 +30,7 @@ _SAMPLING: dict[str, tuple[type, ...]] = {
 }
 # Bookkeeping, and the lengths, in whose place there is --tokens.
 _NO_EFFECT = re.compile("^(_|output_|return_|transformers_|max_)|cache|compile")
+_OFF: tuple[object, ...] = (None, 0, 1, [])  # as in no_repeat_ngram_size = 0 and num_beams = 1
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,8 @@ class Origin:
     @property
     def unapplied(self) -> list[str]:
         """Its generation settings that change the text, but that `generate` does not have."""
-        others = self.generation.keys() - {*_SAMPLING, *_TOKEN_IDS}
-        off: tuple[object, ...] = (
-            None,
-            0,
-            1,
-            [],
-        )  # as in no_repeat_ngram_size = 0 and num_beams = 1
-        return sorted(
-            k for k in others if not _NO_EFFECT.search(k) and self.generation[k] not in off
-        )
+        active = {key for key, value in self.generation.items() if value not in _OFF}
+        return sorted(k for k in active - {*_SAMPLING, *_TOKEN_IDS} if not _NO_EFFECT.search(k))
 
     def without_tokens(self) -> "Origin":
         """For another tokenizer, to which the ids would mean something else."""

@@ -50,3 +50,18 @@ def test_a_window_by_blocks_equals_one_mask(queries, keys, window, dropout):
     torch.testing.assert_close(
         *((y, torch.autograd.grad(y.square().sum(), (q, k, v))) for y in outputs), atol=1e-4, rtol=0
     )
+
+
+def test_what_a_window_saves_grows_with_the_context_and_not_its_square():
+    def saved(length):
+        storages, q = {}, torch.randn(length, 1, 2, 4, requires_grad=True)
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            attend_in_window(q, q, q, 256)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    assert saved(4096) < 2 * saved(1024)  # most of it is the one mask

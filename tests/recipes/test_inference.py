@@ -123,6 +123,12 @@ def test_bad_flags_are_refused_before_any_rank_starts(made, flags, message):
         inference.generate(Generate(str(made[0]), **flags))
 
 
+def test_a_bad_default_is_blamed_on_the_model(folder):
+    edit_json(folder / "generation_config.json", top_p=90)
+    with pytest.raises(UserError, match="got 90 from the model's generation config"):
+        inference.generate(Generate(str(folder)))
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A run with checkpoints of steps 1 and 2."""

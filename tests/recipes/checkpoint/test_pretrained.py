@@ -19,7 +19,7 @@ from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.parallel import start_megatron
 
 from pretrained import VOCABULARY, edit_json, edit_weights, their_model, write_model
-from ranks import run_ranks
+from ranks import on_ranks, run_ranks
 
 TOKENS = torch.randint(VOCABULARY, (2, 25), generator=torch.Generator().manual_seed(0))
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -122,6 +122,23 @@ def test_two_kv_heads_on_four_ranks(made):
     check_against_transformers(made, ranks=4)
 
 
+@on_ranks(2)
+def test_a_pipeline_stage_counts_its_layers_from_the_models_first():
+    from tp_layers.models.lm.build import build_model
+    from tp_layers.models.lm.language_model import Runtime
+
+    start_megatron(cpu := torch.device("cpu"), tp=1, pp=2)
+    config = model_config.ModelConfig("llama", 4, 8, 2, vocab_size=8, window=3, full_layers=1)
+    layers = build_model(config, Runtime(), cpu, 0).decoder.layers
+    windows = [layer.self_attention.core_attention.window for layer in layers]
+    assert windows == [[0, 3], [3, 3]][dist.get_rank()]
+
+
+def test_a_model_that_transformers_lacks_is_not_exported_as_another():
+    with pytest.raises(ValueError, match="no model of transformers"):
+        config_to(model_config.ModelConfig("llama", bias=True, qk_norm=True))
+
+
 def test_layouts_that_kv_heads_rule_out(monkeypatch):
     config = model_config.ModelConfig("llama", width=96, heads=12, kv_heads=3)
     assert config.why_impossible(6, 1) is None
@@ -190,6 +207,7 @@ def test_a_rank_reads_only_its_slices(made):
         ({"rope_scaling": {"type": "yarn", **STRETCHED, "beta_fast": 16}}, "beta_fast = 16"),
         ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor must be a positive float"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_scaling": {"factor": 2.0}}, "no rope_type that would use it"),
         ({"rope_scaling": "linear"}, "transformers refuses it"),
         ({"rope_theta": float("nan")}, "rope_theta must be a positive float"),
         (
