@@ -169,7 +169,7 @@ def with_absolute_paths(recipe: Recipe, base: Path) -> Recipe:
     def resolved(name: str) -> str:
         path = base / (name := os.path.expanduser(name))
         exists = os.path.exists(path) or os.path.exists(f"{path}.idx")
-        is_local = exists and name not in ("", "bytes")
+        is_local = exists and name not in ("", "bytes") and not path.is_fifo()  # /dev/fd/N
         return str(path.resolve()) if is_local else name
 
     paths: dict[str, Any] = {key: resolved(getattr(recipe, key)) for key in PATHS}

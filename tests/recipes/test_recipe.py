@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import sys
 from unittest import mock
 
@@ -57,6 +58,14 @@ def test_an_empty_recipe_is_pointed_out(tmp_path, capsys):
     (tmp_path / "my.toml").touch()
     assert recipe.load_recipe(str(tmp_path / "my.toml")) == recipe.Recipe()
     assert "my.toml is empty" in capsys.readouterr().err
+
+
+def test_a_pipe_keeps_the_name_that_the_shell_gave_it(tmp_path):
+    ends = os.pipe()
+    given = recipe.Recipe(data=f"/dev/fd/{ends[0]}")
+    assert recipe.with_absolute_paths(given, tmp_path) == given
+    for end in ends:
+        os.close(end)
 
 
 def test_paths_in_a_recipe_start_at_its_folder(tmp_path):

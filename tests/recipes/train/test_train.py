@@ -121,7 +121,7 @@ def test_the_lstm_recipe_follows_a_plain_torch_model(tmp_path):
     model = nn.ModuleDict(
         {"embedding": nn.Embedding(256, 48), "lstm": nn.LSTM(48, 48, 2), "head": nn.Linear(48, 256)}
     )
-    model.load_state_dict({name: initial(name) for name in model.state_dict()})
+    model.load_state_dict({name: initial(name).whole() for name in model.state_dict()})
     groups = [
         {"params": [p for p in model.parameters() if p.dim() == dims], "weight_decay": decay}
         for dims, decay in ((2, recipe.weight_decay), (1, 0))
