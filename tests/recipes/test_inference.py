@@ -123,6 +123,18 @@ def test_bad_flags_are_refused_before_any_rank_starts(made, flags, message):
         inference.generate(Generate(str(made[0]), **flags))
 
 
+def test_past_its_positions_a_model_sees_only_the_latest_tokens(tmp_path):
+    tokenizer = write_tokenizer(
+        write_model(tmp_path, "gpt2", n_positions=8, tie_word_embeddings=False)
+    )
+    model, ids = their_model(tmp_path), list(PROMPT.encode())
+    for _ in range(12):
+        ids.append(model(torch.tensor([ids[-8:]])).logits[0, -1].argmax().item())
+    assert len(set(ids[-10:])) > 2  # or a wrong position would not show
+    got = run("generate", tmp_path, "--tokens 12 --temperature 0 --prompt", PROMPT).ok()
+    assert got == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
+
+
 def test_a_bad_default_is_blamed_on_the_model(folder):
     edit_json(folder / "generation_config.json", top_p=90)
     with pytest.raises(UserError, match="got 90 from the model's generation config"):

@@ -46,6 +46,11 @@ def check_logits(ours, theirs, ranks):
     return model
 
 
+def train(recipe, options, out):
+    (text := out / "corpus.txt").write_text("The context is all that a model sees. " * 20)
+    run("train", recipe, SMALL, options, "--tp 2 --data", text, "--out", out, ranks=2).ok()
+
+
 def available(name):
     try:
         open_model(name)
@@ -82,7 +87,7 @@ def test_pretrained_models(name, ranks, chat):
     ],
 )
 def test_export_and_import_again(tmp_path, recipe):
-    run("train", recipe, SMALL, "--tp 2 --steps 30 --lr 0.01 --out", tmp_path, ranks=2).ok()
+    train(recipe, "--steps 8 --lr 0.02", tmp_path)
     with mock.patch.object(export, "_SHARD_BYTES", 50_000 if "llama" in recipe else 1 << 30):
         export.export(Export(str(tmp_path)))
     exported = tmp_path / "export"
@@ -105,7 +110,7 @@ def test_export_and_import_again(tmp_path, recipe):
 
 
 def test_an_exported_lstm_is_an_nn_lstm(tmp_path):
-    run("train lstm-tiny", SMALL, "--tp 2 --steps 60 --lr 0.02 --out", tmp_path, ranks=2).ok()
+    train("lstm-tiny", "--steps 25 --lr 0.05", tmp_path)
     run("export", tmp_path).ok()
     lstm, whole = torch.nn.LSTM(32, 32, 2), load_file(tmp_path / "export/model.safetensors")
     lstm.load_state_dict(load_file(tmp_path / "export/lstm.safetensors"))
