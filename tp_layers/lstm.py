@@ -1,4 +1,4 @@
-"""nn.LSTM, sharded by hidden unit."""
+"""nn.LSTM with its parameters sharded by hidden unit, and its work by one of three routes."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from tp_layers import functional
+from tp_layers import functional, lstm_copies, lstm_routes
 from tp_layers.autograd import Plan, autocast
 from tp_layers.collectives import gather_rows, whole_length
 from tp_layers.groups import Ranks, group_of
 from tp_layers.guards import check_is_shard
+from tp_layers.kernels.lstm import vendor
+from tp_layers.kernels.lstm.gathered_ops import Options
+from tp_layers.kernels.lstm.local import joined
+from tp_layers.kernels.lstm.parts import own_part
 from tp_layers.kernels.lstm.recurrence import padding_of
 from tp_layers.kernels.validation import check_like
-from tp_layers.lstm_autograd import Recurrence
+from tp_layers.lstm_autograd import GatheredLayers, Recurrence
 from tp_layers.module import ShardedModule
 from tp_layers.sharding import Sharding
 
@@ -31,8 +35,6 @@ OPTIONS = (
     "bidirectional",
     "proj_size",
 )
-# Where torch.lstm reaches a fused op for a whole layer: on Ascend, SingleLayerLstmGrad.
-WHOLE_LAYER_DEVICES = ("npu",)
 
 
 class SequenceParallelLSTM(ShardedModule):
@@ -43,8 +45,11 @@ class SequenceParallelLSTM(ShardedModule):
 
     uneven             exchange the shards' lengths when a call has no `seq_len`
     backend, chunks    as in `coc_ops`
-    compress           as in `coc_ops`, for the input and its gradient in the fused projection
+    compress           as in `coc_ops`. Only the route "units" has a fused matmul to use it in
+    route              "units", "batch" or "sequence"; by default chosen from each call's sizes
     """
+
+    route: str | None = None
 
     def __init__(
         self,
@@ -63,6 +68,7 @@ class SequenceParallelLSTM(ShardedModule):
         backend: str | None = None,
         chunks: int | None = None,
         compress: str | None = None,
+        route: str | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -71,6 +77,7 @@ class SequenceParallelLSTM(ShardedModule):
         self.num_layers, self.bias, self.bidirectional = num_layers, bias, bidirectional
         self.batch_first, self.dropout = batch_first, dropout
         self.sequence_parallel, self.uneven = sequence_parallel, uneven
+        self.route = lstm_routes.checked(route)
         # torch's own module checks the options, and gives the names and their order.
         for name, whole in self._empty_lstm().named_parameters():
             dim, blocks = (1, 1) if name.startswith("weight_hr") else (0, 4)
@@ -87,17 +94,33 @@ class SequenceParallelLSTM(ShardedModule):
 
     @classmethod
     def from_lstm(cls, lstm: nn.LSTM, **options: Any) -> Self:
-        """This rank's shard of an LSTM that is the same on every rank."""
+        """This rank's shard of an LSTM that is the same on every rank.
+
+        Shared weights stay shared, within an LSTM and between those that are converted in turn.
+        Raises ValueError for an LSTM that does more than its weights say, as through a hook.
+        """
+        if reason := lstm_copies.why_not_plain(lstm):
+            raise ValueError(f"from_lstm would change this LSTM, since {reason}")
         device = options.pop("device", None)
         options["dtype"] = options.get("dtype") or lstm.weight_ih_l0.dtype
         inherited = {name: getattr(lstm, name) for name in OPTIONS}
-        return cls(**{**inherited, **options}, device="meta")._copy_from(lstm, device)
+        ours = cls(**{**inherited, **options}, device="meta")._copy_from(lstm, device)
+        lstm_copies.share_as(lstm, ours)
+        return ours
 
     def to_lstm(self) -> nn.LSTM:
         """The whole LSTM. All ranks call this together."""
         lstm = self._empty_lstm()
         self._copy_to(lstm)
+        lstm_copies.tie_as(self, lstm, {})
         return lstm
+
+    def route_for(self, steps: int, batch: int, like: Tensor | None = None) -> str:
+        """The route of a call with this whole length and batch, in `like`'s dtype and device."""
+        if (forced := lstm_routes.checked(self.route) or lstm_routes.by_default()) is not None:
+            return forced
+        like = self.weight_hh_l0 if like is None else like
+        return lstm_routes.fastest(self, steps, batch, like)
 
     def extra_repr(self) -> str:
         options = f"{self._empty_lstm().extra_repr()}, sequence_parallel={self.sequence_parallel}"
@@ -139,14 +162,23 @@ class SequenceParallelLSTM(ShardedModule):
             )
             raise self.group.refuse(TypeError(problem))
         x, lengths = pad_packed_sequence(input)
-        y, state = self._forward(x, hx, lengths, None)
+        order = input.sorted_indices
+        y, state = self._forward(
+            x, hx, lengths, None, torch.arange(len(lengths)) if order is None else order
+        )
         if input.sorted_indices is not None:
             y, lengths = y[:, input.sorted_indices], lengths[input.sorted_indices.cpu()]
         return input._replace(data=pack_padded_sequence(y, lengths).data), state
 
     def _forward(
-        self, x: Tensor, hx: State | None, lengths: Any, seq_len: int | None
+        self,
+        x: Tensor,
+        hx: State | None,
+        lengths: Any,
+        seq_len: int | None,
+        order: Tensor | None = None,
     ) -> tuple[Tensor, State]:
+        """`order` is that of the sequences in a packed input."""
         x, group, sharded = autocast(x), self.group, self.sequence_parallel
         if sharded:
             check_is_shard(x, group)
@@ -157,19 +189,49 @@ class SequenceParallelLSTM(ShardedModule):
                 raise ValueError("input must have at least one step, got a sequence of length 0")
             h0, c0 = self._initial_state(x, hx)
             padded = None if lengths is None else padding_of(lengths, steps, x)
+            for name in self.shardings:
+                check_like(name, autocast(getattr(self, name)), x)
+            # Compiled code may not branch on a length that the ranks have only just exchanged.
+            exchanged = sharded and self.uneven and seq_len is None and group.size > 1
+            route = self.route_for(lstm_routes.USUAL_STEPS if exchanged else steps, x.shape[1], x)
         except (TypeError, ValueError) as error:
             raise group.refuse(error) from None
         if padded is not None:
             x = x.masked_fill(padded[own_steps], 0)  # even 0 × NaN would reach the gradients
 
+        lengths = None if lengths is None else torch.as_tensor(lengths)
+        dropping = self.num_layers - 1 if self.training and self.dropout else 0
+        masks = (self._dropout_mask(x, steps, lengths, order, route) for _ in range(dropping))
+        if route == "units":
+            return self._by_unit(x, h0, c0, padded, steps, list(masks))
+
+        weights = [autocast(getattr(self, name)) for name in self.shardings]
+        if torch.compiler.is_compiling():  # it takes no tensor twice, as shared weights would be
+            weights = [weight.view_as(weight) for weight in weights]
+        save = torch.is_grad_enabled() and any(t.requires_grad for t in (x, h0, c0, *weights))
+        layer = self.bias, self.proj_size > 0, lengths is not None
+        fused = vendor.is_fastest(x.device.type, x.dtype, *layer)
+        options = Options(route, steps, 1 + self.bidirectional, sharded, fused, group.name)
+        y, h_n, c_n = GatheredLayers.apply(options, save, lengths, list(masks), x, h0, c0, *weights)
+        return y, (h_n, c_n)
+
+    def _by_unit(
+        self,
+        x: Tensor,
+        h0: Tensor,
+        c0: Tensor,
+        padded: Tensor | None,
+        steps: int,
+        masks: list[Tensor],
+    ) -> tuple[Tensor, State]:
         h_n: list[Tensor] = []
         c_n: list[Tensor] = []
         for layer in range(self.num_layers):
-            if layer and self.training and self.dropout:
-                x = x * self._dropout_mask(x, steps)
+            if layer and masks:
+                x = x * masks[layer - 1]
             rows = slice(layer * (1 + self.bidirectional), (layer + 1) * (1 + self.bidirectional))
             y, h, c = zip(*self._layer(layer, x, h0[rows], c0[rows], padded, steps), strict=True)
-            x = _joined(y, dim=2)
+            x = joined(y, dim=2)
             h_n += h
             c_n += c
         return x, (torch.stack(h_n), torch.stack(c_n))
@@ -183,18 +245,11 @@ class SequenceParallelLSTM(ShardedModule):
         def each(name: str) -> list[Tensor]:
             return [getattr(self, f"{name}_{suffix}") for suffix in suffixes]
 
-        if padded is None and self._has_whole_layer_op(x):
-            weights = [
-                autocast(getattr(self, n)) for n in self.shardings if n.endswith(suffixes[0])
-            ]
-            y, h, c = torch.lstm(x, (h0, c0), weights, True, 1, 0.0, True, False, False)
-            return [(y, h[0], c[0])]
-
-        bias = _joined(each("bias_ih")) + _joined(each("bias_hh")) if self.bias else None
+        bias = joined(each("bias_ih")) + joined(each("bias_hh")) if self.bias else None
         plan = Plan(
             self.group, self.sequence_parallel, features=4 * self.hidden_size * len(suffixes)
         )
-        projected = functional.column(x, _joined(each("weight_ih")), bias, plan, steps)
+        projected = functional.column(x, joined(each("weight_ih")), bias, plan, steps)
         parts = projected.tensor_split(2, dim=2) if self.bidirectional else [projected]
         return [
             Recurrence.apply(
@@ -211,17 +266,24 @@ class SequenceParallelLSTM(ShardedModule):
             for direction, part in enumerate(parts)
         ]
 
-    def _dropout_mask(self, x: Tensor, steps: int) -> Tensor:
-        """Drawn for the whole sequence, so that one seed gives one mask at any TP size."""
-        mask = nn.functional.dropout(x.new_ones(steps, *x.shape[1:]), self.dropout)
-        own = mask[self.group.own(steps)]
-        # Copies of one sequence need one mask, even if the ranks' seeds differ.
-        return own if self.sequence_parallel else gather_rows(own, self.group, steps)
-
-    def _has_whole_layer_op(self, x: Tensor) -> bool:
-        plain = self.bias and not self.bidirectional and not self.proj_size
-        on_device = x.device.type in WHOLE_LAYER_DEVICES and self.group.size == 1
-        return plain and on_device and x.dtype in (torch.float32, torch.float16)
+    def _dropout_mask(
+        self, x: Tensor, steps: int, lengths: Tensor | None, order: Tensor | None, route: str
+    ) -> Tensor:
+        """This rank's part of the whole mask, so that one seed gives one mask at any TP size."""
+        batch, width = x.shape[1], (self.proj_size or self.hidden_size) * (1 + self.bidirectional)
+        part = own_part(route, self.group, steps, batch)
+        rows = steps * batch
+        if lengths is not None and not torch.compiler.is_compiling():
+            rows = int(lengths.sum())  # nn.LSTM draws none for the padding
+        whole = nn.functional.dropout(x.new_ones(rows, width), self.dropout)
+        if lengths is None:
+            mask = whole.view(steps, batch, width)[part].clone()
+        else:
+            mask = whole[_packed_rows(lengths, order, steps)[part].to(x.device)]
+        if route == "units" and not self.sequence_parallel:
+            # Copies of one sequence need one mask, even if the ranks' seeds differ.
+            return gather_rows(mask, self.group, steps)
+        return mask
 
     def _initial_state(self, x: Tensor, hx: State | None) -> State:
         leading = (self.num_layers * (1 + self.bidirectional), x.shape[1])
@@ -240,5 +302,9 @@ class SequenceParallelLSTM(ShardedModule):
         return nn.LSTM(**{name: getattr(self, name) for name in OPTIONS}, device="meta")
 
 
-def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
+def _packed_rows(lengths: Tensor, order: Tensor | None, steps: int) -> Tensor:
+    """[steps, batch]: each step's row in a PackedSequence, and for padding any row."""
+    lengths = lengths.cpu().long()
+    order = lengths.sort(descending=True).indices if order is None else order.cpu()
+    valid = torch.arange(steps, device="cpu")[:, None] < lengths[order]
+    return (valid.flatten().cumsum(0) - 1).view(valid.shape)[:, order.argsort()]

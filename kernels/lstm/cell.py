@@ -17,6 +17,7 @@ from torch import Tensor
 from tp_layers.kernels.compute import native
 
 FUSED_CELL_DEVICES = ("cuda", "npu")
+TORCH_ORDER = 1  # as `forget`
 
 
 def split_gates(gates: Tensor, forget: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -10,73 +10,107 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels.backends.pieces import rows_like
-from tp_layers.kernels.comm.call import Op
+from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.comm.group import Group
 from tp_layers.kernels.compute.gemm import Weight
+from tp_layers.kernels.lstm.exchange import Exchange, Wait, finished
 
 
 class Columns:
-    def __init__(self, group: Group, total: int, op: Op) -> None:
-        self._group, self._op = group, op
-        self._widths = group.shares(total)
-        self.blocks = [slice(*ends) for ends in pairwise([0, *accumulate(self._widths)])]
+    """`total` columns over the ranks. Only `gather` works without an `exchange`, or one rank.
 
-    def gather(
+    A product takes one weight for each of `blocks`. Those are the ranks' columns, so that each is
+    multiplied as it arrives, or all columns together if they arrive together.
+    """
+
+    def __init__(self, group: Group, total: int, op: Op, exchange: Exchange | None = None) -> None:
+        self._group, self._total, self._op, self._exchange = group, total, op, exchange
+        self._widths = group.shares(total)
+        self._by_rank = exchange is None or not exchange.in_one_piece or total % group.size > 0
+        ends = [0, *accumulate(self._widths)] if self._by_rank else [0, total]
+        self.blocks = [slice(*pair) for pair in pairwise(ends)]
+
+    def gather(self, shard: Tensor, whole: Tensor) -> None:
+        """whole = the blocks side by side, as a call of its own."""
+        group = self._group
+
+        def work(backend: object, call: Call) -> None:
+            columns = Columns(group, self._total, self._op, Exchange(backend))  # type: ignore[arg-type]
+            columns.start_gather(shard, whole)()
+
+        splits = (shard.shape[0],) * group.size
+        group.run(self._op, shard, splits, self._widths[0], work, by_rank=True)
+
+    def start_gather(
         self,
         shard: Tensor,
         whole: Tensor,
         weights: list[Weight] | None = None,
         product: Tensor | None = None,
-    ) -> None:
-        """whole = the blocks side by side, and product = Σ block[r] weights[r], as they arrive."""
+    ) -> Wait:
+        """whole = the blocks side by side, and product = Σ block[r] weights[r]."""
+        if self._exchange is None or self._group.size == 1:
+            if shard is not whole:
+                whole.copy_(shard)
+            if weights and product is not None:
+                weights[0].multiply(shard, product)
+            return finished
         rows, widest = shard.shape[0], self._widths[0]
         begun: set[int] = set()
 
-        def consume(piece: Tensor, start: int) -> None:
+        def consume_block(piece: Tensor, start: int) -> None:
             rank, first = divmod(start, max(rows, 1))
             block = piece if self._widths[rank] == widest else piece[:, : self._widths[rank]]
             whole[first : first + piece.shape[0], self.blocks[rank]] = block
-            if weights is not None and product is not None:
+            if weights and product is not None:
                 # All blocks are cut at the same rows, so the first to reach a row starts its sum.
                 weights[rank].multiply(
                     block, rows_like(product, piece, first), None, first in begun
                 )
                 begun.add(first)
 
-        if self._group.size == 1:
-            consume(shard, 0)
-            return
+        def consume_all(stacked: Tensor, start: int) -> None:
+            self._unstacked(whole).copy_(stacked.view(self._group.size, rows, widest))
+            if weights and product is not None:
+                weights[0].multiply(whole, product)
+
         if shard.shape[1] < widest:
             shard = torch.nn.functional.pad(shard, (0, 1))
-        self._group.run(
-            self._op,
-            shard,
-            (rows,) * self._group.size,
-            widest,
-            lambda backend, call: backend.gather(call, shard, consume),
-            by_rank=True,
-        )
+        consume = consume_block if self._by_rank else consume_all
+        return self._exchange.gather(self._call(shard), shard, consume)
 
-    def reduce_scatter(self, input: Tensor, weights: list[Weight], out: Tensor) -> None:
+    def start_reduce_scatter(self, input: Tensor, weights: list[Weight], out: Tensor) -> Wait:
         """out = this rank's block of Σ input [weights[0], weights[1], ...], summed over ranks."""
+        if self._exchange is None or self._group.size == 1:
+            weights[0].multiply(input, out)
+            return finished
         rows, widest = input.shape[0], self._widths[0]
 
-        def produce(piece: Tensor, start: int) -> None:
+        def produce_block(piece: Tensor, start: int) -> None:
             rank, first = divmod(start, max(rows, 1))
             block = piece if self._widths[rank] == widest else piece[:, : self._widths[rank]]
             weights[rank].multiply(rows_like(input, piece, first), block)
 
-        if self._group.size == 1:
-            produce(out, 0)
-            return
+        def produce_all(stacked: Tensor, start: int) -> None:
+            weights[0].multiply(input, whole := out.new_empty(rows, self._total))
+            stacked.view(self._group.size, rows, widest).copy_(self._unstacked(whole))
+
         total = out if out.shape[1] == widest else out.new_empty(rows, widest)
-        self._group.run(
-            self._op,
-            total,
-            (rows,) * self._group.size,
-            widest,
-            lambda backend, call: backend.reduce_scatter(call, produce, total, None),
-            by_rank=True,
-        )
-        if total is not out:
+        produce = produce_block if self._by_rank else produce_all
+        summed = self._exchange.reduce_scatter(self._call(total), produce, total)
+        if total is out:
+            return summed
+
+        def without_padding() -> None:
+            summed()
             out.copy_(total[:, :-1])
+
+        return without_padding
+
+    def _call(self, block: Tensor) -> Call:
+        splits = (block.shape[0],) * self._group.size
+        return Call(self._op, block.dtype, splits, block.shape[1], None, self._by_rank)
+
+    def _unstacked(self, whole: Tensor) -> Tensor:
+        """[rows, total] as [ranks, rows, columns of one]"""
+        return whole.unflatten(1, (self._group.size, -1)).transpose(0, 1)

@@ -17,6 +17,7 @@ from tp_layers.kernels.comm.group import ALONE
 from tp_layers.kernels.compute.gemm import accumulation_dtype
 from tp_layers.kernels.lstm import recurrence
 from tp_layers.kernels.lstm.cell import split_gates
+from tp_layers.kernels.lstm.time_loop import after, before, freeze_padded
 from tp_layers.kernels.validation import check_first, check_like
 
 _IS_REVERSE = {"UNIDIRECTIONAL": False, "REDIRECTIONAL": True}
@@ -45,7 +46,7 @@ def single_layer_lstm(
     trace = recurrence.run(
         projected, w_hh, None, init_h[0], init_c[0], padded, forget, reverse, ALONE.name
     )
-    h, c = recurrence.after(trace.h, reverse), recurrence.after(trace.c, reverse)
+    h, c = after(trace.h, reverse), after(trace.c, reverse)
     y = h.clone() if padded is None else h.masked_fill(padded, 0)
     i, f, j, o = (gate.contiguous() for gate in split_gates(trace.gates, forget))
     return y, h, c, i, j, f, o, trace.tanh_c
@@ -84,7 +85,7 @@ def single_layer_lstm_grad(
 
     gates = torch.cat((i, f, j, o) if forget == 1 else (i, j, f, o), dim=2).contiguous()
     if padded is not None:
-        recurrence.freeze_padded(gates, padded, forget, 0, 1)
+        freeze_padded(gates, padded, forget, 0, 1)
         dy, tanhct = dy.masked_fill(padded, 0), tanhct.masked_fill(padded, 0)
     h, c = (torch.cat(p[::-1] if reverse else p).contiguous() for p in ((init_h, h), (init_c, c)))
     w_ih, w_hh = w[:, : x.shape[2]], w[:, x.shape[2] :]
@@ -94,7 +95,7 @@ def single_layer_lstm_grad(
 
     dgates = dgates.flatten(0, 1)
     dw, dx = w.new_empty(w.shape), x.new_empty(x.shape)
-    step_inputs = torch.cat((x, recurrence.before(h, reverse)), dim=2)
+    step_inputs = torch.cat((x, before(h, reverse)), dim=2)
     ops.weight_grad(dgates, step_inputs.flatten(0, 1), dw, False)
     ops.pure_matmul(dgates, w_ih, dx.flatten(0, 1), None)
     return dw, dgates.sum(0), dx, dh[None].to(x.dtype), dc[None].to(x.dtype)

@@ -1,15 +1,18 @@
 """Putting SequenceParallelLSTM in nn.LSTM's place within a Megatron model, and back."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from tp_layers import lstm_copies
+from tp_layers.kernels.errors import warn_once
 from tp_layers.lstm import SequenceParallelLSTM
 
 
 def swap_lstms(model: nn.Module, **options: Any) -> None:
-    def shard(stock: nn.LSTM) -> nn.Module:
+    def shard(stock: Any) -> nn.Module:
         configs = (getattr(module, "config", None) for module in model.modules())
         config = next((config for config in configs if hasattr(config, "sequence_parallel")), None)
         if config is None:
@@ -21,18 +24,60 @@ def swap_lstms(model: nn.Module, **options: Any) -> None:
         vars(ours)["replaces_lstm"] = True
         return ours
 
-    _replace(model, lambda module: type(module) is nn.LSTM, shard)
+    _replace(model, {lstm: shard(lstm) for lstm, why in why_left(model).items() if why is None})
+
+
+def why_left(model: nn.Module) -> dict[nn.Module, str | None]:
+    """For each nn.LSTM, what swapping it would change about the model, or None."""
+    reasons: dict[nn.Module, str | None] = {}
+    for lstm in model.modules():
+        if isinstance(lstm, nn.LSTM):
+            is_subclass = type(lstm) is not nn.LSTM
+            other = f"{type(lstm).__name__} is a subclass of nn.LSTM" if is_subclass else None
+            reasons[lstm] = lstm_copies.why_not_plain(lstm) or other
+    return _with_shared_weights(model, reasons)
 
 
 def restore_lstms(model: nn.Module) -> None:
-    _replace(model, lambda module: hasattr(module, "replaces_lstm"), SequenceParallelLSTM.to_lstm)
+    swapped: dict[Any, str | None] = {
+        module: lstm_copies.why_not_plain(module, SequenceParallelLSTM)
+        for module in model.modules()
+        if hasattr(module, "replaces_lstm")
+    }
+    restored: dict[nn.Module, nn.Module] = {}
+    copies: dict[Tensor, Tensor] = {}
+    for ours, why in _with_shared_weights(model, swapped).items():
+        if why is None:
+            restored[ours] = ours.to_lstm()
+            lstm_copies.tie_as(ours, restored[ours], copies)
+        else:
+            warn_once(f"an LSTM stays sharded, since {why}")
+    _replace(model, restored)
 
 
-def _replace(
-    model: nn.Module, wanted: Callable[[nn.Module], bool], convert: Callable[[Any], nn.Module]
-) -> None:
-    """Converts all before it changes any. A module that stands in two places stays one."""
-    converted = {module: convert(module) for module in model.modules() if wanted(module)}
+def _with_shared_weights(model: nn.Module, reasons: dict[Any, str | None]) -> dict[Any, str | None]:
+    """An LSTM stays too if it shares a weight with one that stays, or that is cut otherwise."""
+    holders = defaultdict(list)
+    for prefix, module in model.named_modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                holders[lstm_copies.address(tensor)].append((module, prefix, name, tensor))
+
+    def why_bound(lstm: nn.Module) -> str | None:
+        for name, weight in lstm.named_parameters(remove_duplicate=False):
+            for module, prefix, other, tensor in holders[lstm_copies.address(weight)]:
+                is_cut_alike = name.startswith("weight_hr") == other.startswith("weight_hr")
+                if reasons.get(module, "stays") or tensor is not weight or not is_cut_alike:
+                    return f"its {name} is shared with {f'{prefix}.{other}'.lstrip('.')}"
+        return None
+
+    while bound := {m: why for m in reasons if reasons[m] is None and (why := why_bound(m))}:
+        reasons = reasons | bound
+    return reasons
+
+
+def _replace(model: nn.Module, converted: Mapping[nn.Module, nn.Module]) -> None:
+    """A module that stands in two places stays one."""
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):
             if child is not None and child in converted:

@@ -48,9 +48,9 @@ class PatchReport:
 def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> PatchReport:
     """`outcomes` says for layers that have been watched why they ran stock's forward, or None."""
     from tp_layers.lstm import SequenceParallelLSTM
-    from tp_layers.models.megatron import forwards, linears
+    from tp_layers.models.megatron import forwards, linears, lstm_swap
 
-    report = PatchReport()
+    report, lstms = PatchReport(), lstm_swap.why_left(model)
     for name, module in model.named_modules():
         left = alone = None
         if isinstance(module, forwards.CLASSES):
@@ -60,7 +60,7 @@ def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> P
         elif isinstance(module, SequenceParallelLSTM):
             alone = linears.NOT_PARALLEL if module.group.size == 1 else None
         elif isinstance(module, nn.LSTM):
-            left = "only a plain nn.LSTM is swapped, by patch_model(model, lstm=True)"
+            left = lstms[module] or "an nn.LSTM is swapped only by patch_model(model, lstm=True)"
         elif (left := _why_never_fused(module)) is None:
             continue
         if left:

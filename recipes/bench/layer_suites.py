@@ -1,7 +1,7 @@
 """Forward and backward through an MLP, and through an LSTM.
 
 ours         fused
-torch        the MLP on torch's collectives and matmuls; nn.LSTM on one rank with all ranks' cores
+torch        the MLP on torch's collectives and matmuls; nn.LSTM on one rank, with its host's cores
 dtensor      the MLP on PyTorch's tensor parallelism
 torch-fp32   nn.LSTM in fp32, which some CPUs run faster than a 16-bit dtype
 collective   ours on the reference backend: our GEMM, and no overlap
@@ -26,7 +26,12 @@ from tp_layers.recipes.bench.switches import with_limits
 from tp_layers.recipes.bench.timing import Variant
 
 MLP_SHAPES = ("1024x384x1536", "2048x512x1024")
-LSTM_SHAPES = ("35x16x512",)
+# Any two of the three lengths, batches and widths meet once.
+LSTM_SHAPES = (
+    *("35x8x256", "35x16x512", "35x64x1024"),
+    *("128x8x512", "128x16x1024", "128x64x256"),
+    *("256x8x1024", "256x16x256", "256x64x512"),
+)
 
 
 def _forward_and_backward(model: Any, x: Tensor, parameters: list[Tensor]) -> Variant:
@@ -105,10 +110,11 @@ def lstm_cases(
             _forward_and_backward(lstm, x, list(lstm.parameters())),
             torch.get_num_threads(),
         )
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or dist.get_world_size())
 
         def on_all_cores() -> None:
             if dist.get_rank() == 0:
-                torch.set_num_threads(min(threads * dist.get_world_size(), os.cpu_count() or 1))
+                torch.set_num_threads(min(threads * neighbours, os.cpu_count() or 1))
                 run()
                 torch.set_num_threads(threads)
 

@@ -17,6 +17,7 @@ from tp_layers.kernels.backends.registry import backends
 from tp_layers.kernels.comm.group import group_of
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.errors import SelfCheckError
+from tp_layers.lstm_routes import ROUTES
 from tp_layers.models.device import best_device_type, describe_device
 from tp_layers.recipes.commands import Verify
 from tp_layers.recipes.launch import check_backend, default_ranks, launch, ranks_of_torchrun, say
@@ -138,10 +139,11 @@ def _cases(backend: str, device: torch.device) -> Iterator[Case]:
         for sharded in (True, False):
             mlp = partial(check_mlp, at, (32 * size, 4, 256), 128 * size, sharded)
             yield f"layers {dtype} sequence_parallel={sharded}", mlp
-        lstm = partial(check_lstm, at, 2 * size, 3, 8, 4 * size + 1)
-        yield f"LSTM {dtype}", lstm
-        padded = partial(lstm, [2, 2 * size, 1], num_layers=2, bidirectional=True, proj_size=3)
-        yield f"LSTM {dtype} padded, bidirectional, projected", padded
+        for route in ROUTES:
+            lstm = partial(check_lstm, at, 2 * size, 3, 8, 4 * size + 1, route=route)
+            yield f"LSTM {dtype} by {route}", lstm
+            padded = partial(lstm, [2, 2 * size, 1], num_layers=2, bidirectional=True, proj_size=3)
+            yield f"LSTM {dtype} by {route}, padded, bidirectional, projected", padded
         if dtype == torch.float32 or (dtype == torch.bfloat16 and device.type != "cpu"):
             yield f"Megatron step {dtype}", partial(check_megatron, at)
 

@@ -69,6 +69,7 @@ def check_lstm(
     frozen: Collection[str] = (),
     call: Callable[..., Any] = nn.Module.__call__,
     tolerance: float | None = None,
+    route: str | None = None,
     **options: Any,
 ) -> None:
     """`options` are nn.LSTM's. Padding holds NaN, which must reach nothing."""
@@ -99,7 +100,7 @@ def check_lstm(
     def own(tensors: list[Any]) -> list[Tensor]:
         return [at.share(tensors[0], time) if sequence_parallel else tensors[0], *tensors[1:]]
 
-    place = {"device": at.device, "dtype": at.dtype, **at.options}
+    place = {"device": at.device, "dtype": at.dtype, "route": route, **at.options}
     model = SequenceParallelLSTM.from_lstm(whole, sequence_parallel=sequence_parallel, **place)
     own_inputs = [at.here(tensor).requires_grad_() for tensor in own(inputs)]
     y, state = call(model, own_inputs[0], (own_inputs[1], own_inputs[2]), lengths, steps)

@@ -1,11 +1,13 @@
 import warnings
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,6 +19,8 @@ from tp_layers import (
     stats,
 )
 from tp_layers.kernels import coc_ops
+from tp_layers.kernels.lstm import vendor
+from tp_layers.lstm_routes import ROUTES
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
@@ -42,14 +46,15 @@ def results(call, model, x, *arguments):
     )
 
 
-@pytest.mark.parametrize("kind", ["mlp", "mlp without sp", "uneven mlp", "lstm"])
+@pytest.mark.parametrize("kind", ["mlp", "mlp without sp", "uneven mlp", *ROUTES])
 @pytest.mark.parametrize("checkpointed", [False, True])
 @on_ranks(2)
 def test_changing_lengths_compile_at_most_twice_and_stay_fused(kind, checkpointed):
     torch.compiler.reset()
     torch.manual_seed(0)
-    if kind == "lstm":
-        model = SequenceParallelLSTM(4, 5, num_layers=2, bidirectional=True, proj_size=3)
+    if kind in ROUTES:
+        layers = 1 if kind == "units" else 2  # by unit, a layer takes long to trace
+        model = SequenceParallelLSTM(4, 5, layers, bidirectional=True, proj_size=3, route=kind)
         forward = lambda x, length: model(x, seq_len=length)[0]  # noqa: E731
     else:
         model = mlp(sequence_parallel=kind != "mlp without sp", uneven=kind == "uneven mlp")
@@ -83,7 +88,24 @@ def test_inductor():
 
     check_mlp(EXACT, (6, 2, 4), 5, call=compiled, keep_gathered=True)
     check_mlp(EXACT, (7, 2, 4), 5, call=compiled)  # the ranks exchange their lengths
+    check_lstm(EXACT, 5, 2, 3, 4, [5, 2], call=compiled, route="units")
     check_lstm(EXACT, 5, 2, 3, 4, [5, 2], call=compiled)
+
+
+@on_ranks(2)
+def test_an_lstm_compiles_on_torchs_kernel_with_dropout_and_exchanged_lengths():
+    torch.compiler.reset()
+    lstm = SequenceParallelLSTM(4, 5, 2, dropout=1.0, bidirectional=True, uneven=True)
+    x, call = EXACT.share(torch.randn(5, 2, 4)), lambda x: lstm(x, lengths=[3, 5])[0]
+    wanted = results(call, lstm, x)
+    with mock.patch.object(vendor, "_onednn_is_fastest", lambda dtype: True):
+        compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(results(compiled, lstm, x)[:2], wanted[:2])
+        compiled = torch.compile(lambda x: lstm(x)[0], fullgraph=True, backend="aot_eager")
+        with mock.patch.object(torch, "lstm", wraps=torch.lstm) as fused:
+            got = results(compiled, lstm, x)
+        assert fused.call_count == 4  # backward runs each layer again
+    torch.testing.assert_close(got[:2], results(lambda x: lstm(x)[0], lstm, x)[:2])
 
 
 @on_ranks(2)
@@ -107,7 +129,7 @@ def test_every_op_passes_opcheck():
             result = op(*args, **kwargs or {})
             if op.namespace == "tp_layers":
                 overloads = [getattr(op.overloadpacket, n) for n in op.overloadpacket.overloads()]
-                copies = [a.detach().clone() if torch.is_tensor(a) else a for a in args]
+                copies = tree_map_only(torch.Tensor, lambda a: a.detach().clone(), list(args))
                 seen.update(dict.fromkeys(overloads, copies))
             return result
 
@@ -117,7 +139,8 @@ def test_every_op_passes_opcheck():
         check_mlp(Setting(), (6, 2, 4), 5, frozen=["input"])
         for op in OPS:
             check_op(Setting(), op, [2, 3], 4, [5, 5])
-        check_lstm(Setting(), 4, 2, 3, 5, [4, 2], proj_size=3)
+        for route in ("units", "batch"):
+            check_lstm(Setting(), 4, 2, 3, 5, [4, 2], proj_size=3, route=route)
         gather_sequence(torch.ones(2, 2, requires_grad=True), sum_grad=True).sum().backward()
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("tp_layers::")}
     assert {op.name() for op in seen} == registered
@@ -127,15 +150,16 @@ def test_every_op_passes_opcheck():
 
 @on_ranks(2)
 def test_ops_show_in_the_profiler_and_count_their_flops():
-    model, lstm, x = mlp(), SequenceParallelLSTM(4, 6), torch.randn(5, 3, 4, requires_grad=True)
+    model, x = mlp(), torch.randn(5, 4, 4, requires_grad=True)
     with torch.profiler.profile() as profile:
         model(x).sum().backward()
     names = {event.name for event in profile.events()}
     assert {f"tp_layers::{a}_{b}ward" for a in ("column", "row") for b in ("for", "back")} <= names
-    for forward, weights in ((lambda: model(x), 2 * 4 * 6), (lambda: lstm(x)[0], 24 * (4 + 6))):
+    lstms = [SequenceParallelLSTM(4, 6, route=route) for route in ROUTES]
+    for layer, weights in ((model, 2 * 4 * 6), *((lstm, 24 * (4 + 6)) for lstm in lstms)):
         with FlopCounterMode(display=False) as counter:
-            forward().sum().backward()
-        assert counter.get_total_flops() == 3 * 2 * 30 * weights // 2
+            (layer(x) if layer is model else layer(x)[0]).sum().backward()
+        assert counter.get_total_flops() == 3 * 2 * 40 * weights // 2
 
 
 @on_ranks(2)

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from tp_layers.dtensor import audit, moves
+from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.parameters import call_with, distribute, local, reset_as_a_whole
 from tp_layers.dtensor.wrapping import Method, wrap
 from tp_layers.kernels.comm.schedule import split_sizes
@@ -20,7 +21,8 @@ def _units(total: int, rank: int, size: int) -> tuple[int, int]:
 
 def shard_lstm(lstm: nn.LSTM, mesh: DeviceMesh, source: int | None) -> None:
     options = {name: getattr(lstm, name) for name in OPTIONS}
-    twin = SequenceParallelLSTM(**options, sequence_parallel=False, group=mesh, device="meta")
+    options |= {"sequence_parallel": False, "compress": layer_of(lstm).group.compress}
+    twin = SequenceParallelLSTM(**options, group=mesh, device="meta")
     deals = {}
     for name, (shape, dim, blocks) in twin.shardings.items():
         assert dim is not None

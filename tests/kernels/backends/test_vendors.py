@@ -11,6 +11,7 @@ import torch.distributed as dist
 from tp_layers import stats
 from tp_layers.kernels import BackendUnavailableError, FallbackWarning
 from tp_layers.kernels.backends.vendor import cuda
+from tp_layers.kernels.lstm import vendor
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op, check_w8a16
 from tp_layers.recipes.verify.setting import Setting
@@ -158,14 +159,17 @@ def test_lstm_on_the_devices_fused_cell():
     with fused_lstm_cell():
         for dtype in (torch.float64, torch.bfloat16):
             calls.clear()
-            check_lstm(Setting(dtype=dtype), 5, 3, 4, 7, [5, 1, 3], bidirectional=True)
+            check_lstm(
+                Setting(dtype=dtype), 5, 3, 4, 7, [5, 1, 3], bidirectional=True, route="units"
+            )
             assert calls == {"cell": 10, "cell_backward": 10}
 
 
 @on_ranks(1)
 def test_lstm_on_one_ascend_device_calls_what_nn_lstm_calls():
+    is_fastest = vendor.is_fastest
     with (
-        mock.patch("tp_layers.lstm.WHOLE_LAYER_DEVICES", ("cpu",)),
+        mock.patch.object(vendor, "is_fastest", lambda _, *layer: is_fastest("npu", *layer)),
         mock.patch.object(torch, "lstm", wraps=torch.lstm) as whole_layer,
     ):
         check_lstm(Setting(), 5, 3, 4, 7, num_layers=2)

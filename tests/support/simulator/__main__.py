@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
+from simulator import lstm
 from simulator.cases import LLAMA_8B, LLAMA_70B, async_tp_gain, decoding, speed_up
 from simulator.fake_gpu import RaceError
 from simulator.timeline import ETHERNET, NETWORK, NVLINK, PCIE, US, Machine
@@ -94,6 +95,7 @@ def main():
                 show(row.name, ratios, row.least, row.most)
         print("\nThe instrument against a published figure, 1.09× for a whole Llama-3 70B step:")
         show("torch's async TP over its plain TP", [async_tp_gain()], 1.05, 1.13)
+        missed += lstm.show()
     except RaceError as error:
         print(f"simulate: a race: {error}")
         return 1

@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tp_layers import SequenceParallelLSTM, stats
+from tp_layers import stats
 from tp_layers.kernels import coc_ops
 from tp_layers.kernels.backends.peer import PeerBackend
 from tp_layers.kernels.backends.plain import PlainBackend
 from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm import p2p
 
-from simulator import fake_gpu, timeline
+from simulator import fake_gpu, lstm, timeline
 from simulator.cases import (
     BF16,
     LLAMA_8B,
@@ -136,7 +136,7 @@ def check_no_backend_races():
                 passes(gpu, layer, False, backend=backend, chunks=chunks)
 
 
-def check_streaming_uneven_shards_and_the_lstm_do_not_race():
+def check_streaming_and_uneven_shards_do_not_race():
     with megatron_on(H100._replace(gpus_per_host=2), 4, TP_LAYERS_WORKSPACE_MB="16") as gpu:
         for layer in (FC1, FC2):
             passes(gpu, layer, backend="pipeline")
@@ -146,10 +146,21 @@ def check_streaming_uneven_shards_and_the_lstm_do_not_race():
             shard, whole = torch.empty(900, 4096, **BF16), torch.empty_like(square)
             gpu.record(lambda: coc_ops.all_gather_matmul(shard, square, whole, **options))  # noqa: B023
             gpu.record(lambda: coc_ops.matmul_reduce_scatter(whole, square, shard, **options))  # noqa: B023
-        lstm = SequenceParallelLSTM(64, 64, **BF16)
-        with torch.no_grad(), mock.patch("tp_layers.kernels.lstm.cell.FUSED_CELL_DEVICES", ()):
-            names = gpu.record(lambda: lstm(torch.empty(1, 8, 64, **BF16))).names()
-        assert "send_recv" not in names and names.count("all_gather") == 1 + 4 + 2
+
+
+def check_the_lstm_does_not_race_and_launches_more_for_more_steps_only_by_unit():
+    with lstm.cudnn_on(H100, 8) as gpu:
+        for batch, route in zip(lstm.BATCHES, ("batch", "sequence"), strict=True):
+            short, long = (lstm.counts(gpu, steps, batch) for steps in (64, 4096))
+            assert short == long and long.route == route
+        options = {"bidirectional": True, "num_layers": 2, "backend": "pipeline"}
+        names = lstm.passes(gpu, 9, 9, 20, **options)[1].names()
+        assert names.count("cudnn_rnn") == names.count("cudnn_rnn_backward") == 2
+    with lstm.cudnn_on(H100, 2) as gpu:
+        short, long = (lstm.counts(gpu, n, 4, width=8, route="units", chunks=2) for n in (2, 4))
+        assert long.messages - short.messages >= 2 * 2 * 2  # steps, halves and passes
+        names = lstm.passes(gpu, 2, 4, 8, route="units")[1].names()
+        assert "send_recv" not in names and names.count("reduce_scatter") == 2
 
 
 def check_a_backward_pass_is_one_gemm_into_main_grad_behind_which_the_tail_hides():

@@ -1,0 +1,174 @@
+"""Transfers that are started now and waited for later, all within one call of a communicator.
+
+A pass of the LSTM is one call, so the agreement check, the timeouts and the handling of failures
+cover all that it sends. Every rank starts the same transfers in the same order, and may wait for
+them in any. What a transfer reads must not change until it has been waited for.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from tp_layers.kernels import settings
+from tp_layers.kernels.backends.pieces import Consumer, Producer
+from tp_layers.kernels.backends.pipeline.backend import PipelineBackend
+from tp_layers.kernels.backends.plain import PlainBackend
+from tp_layers.kernels.backends.reference import ReferenceBackend
+from tp_layers.kernels.backends.transport import Transport
+from tp_layers.kernels.comm import collectives
+from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.comm.capture import is_capturing
+from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.compute.reduce import sum_parts
+
+_Result = TypeVar("_Result")
+Wait = Callable[[], None]
+Table = Sequence[Sequence[int]]  # [sender][receiver]: the rows that travel between them
+
+
+def finished() -> None:
+    """The `Wait` of a transfer that is over already."""
+
+
+class Exchange:
+    """On a transport's own moves, which are over when they return, as in shared memory."""
+
+    overlaps = False  # transfers go on while this rank computes
+    in_one_piece = False  # unless a call is `by_rank`, a callback gets all ranks' rows at once
+
+    def __init__(self, backend: Transport) -> None:
+        self._backend, self.p2p = backend, backend.p2p
+
+    def gather(self, call: Call, shard: Tensor, consume: Consumer) -> Wait:
+        self._able(call).gather(call, shard, consume)
+        return finished
+
+    def reduce_scatter(self, call: Call, produce: Producer, out: Tensor) -> Wait:
+        self._able(call).reduce_scatter(call, produce, out, None)
+        return finished
+
+    def all_to_all(self, rows: Table, sent: Tensor, out: Tensor) -> Wait:
+        """`sent` holds the receivers' rows in turn, and `out` gets the senders' in turn.
+
+        Here every rank offers all of its rows, and the others read theirs.
+        """
+        rank, splits = self.p2p.rank, tuple(map(sum, rows))
+        firsts = [at + sum(row[:rank]) for at, row in zip(_starts(splits), rows, strict=True)]
+        places = out.split([row[rank] for row in rows])
+
+        def consume(piece: Tensor, start: int) -> None:
+            for first, place in zip(firsts, places, strict=True):
+                low, high = max(first, start), min(first + len(place), start + len(piece))
+                if low < high:
+                    place[low - first : high - first] = piece[low - start : high - start]
+
+        return self.gather(Call(Op.ALL_GATHER, sent.dtype, splits, sent.shape[1]), sent, consume)
+
+    def _able(self, call: Call) -> Transport:
+        if self._backend.why_declined(call):
+            return ReferenceBackend(self.p2p, self._backend.device)
+        return self._backend
+
+
+class Collectives(Exchange):
+    """On the group's own collectives: one launch each, routed by NCCL or HCCL."""
+
+    overlaps = in_one_piece = True
+
+    def gather(self, call: Call, shard: Tensor, consume: Consumer) -> Wait:
+        whole = shard.new_empty(sum(call.splits), call.width)
+        arrived = collectives.all_gather(self.p2p, call, shard, whole)
+        return lambda: _visit(call, arrived(), consume)
+
+    def reduce_scatter(self, call: Call, produce: Producer, out: Tensor) -> Wait:
+        _visit(call, terms := out.new_empty(sum(call.splits), call.width), produce)
+        summed = collectives.reduce_scatter(self.p2p, call, terms, out)
+
+        def wait() -> None:
+            summed()
+
+        return wait
+
+    def all_to_all(self, rows: Table, sent: Tensor, out: Tensor) -> Wait:
+        p2p = self.p2p
+        arriving, leaving = [row[p2p.rank] for row in rows], list(rows[p2p.rank])
+        work = dist.all_to_all_single(out, sent, arriving, leaving, p2p.group, async_op=True)
+        return p2p.track("all_to_all", work, (out, sent), polled=True).wait
+
+
+class Messages(Exchange):
+    """From each rank straight to each other. Own rows are handled while the others travel."""
+
+    overlaps = True
+
+    def gather(self, call: Call, shard: Tensor, consume: Consumer) -> Wait:
+        p2p, starts, shard = self.p2p, _starts(call.splits), shard.contiguous()
+        arrivals = [(peer, shard.new_empty(call.splits[peer], call.width)) for peer in p2p.peers]
+        transfer = p2p.post(call.op, [(peer, shard) for peer in p2p.peers], arrivals)
+
+        def wait() -> None:
+            consume(shard, starts[p2p.rank])
+            transfer.wait()
+            for peer, piece in arrivals:
+                consume(piece, starts[peer])
+
+        return wait
+
+    def reduce_scatter(self, call: Call, produce: Producer, out: Tensor) -> Wait:
+        p2p, starts = self.p2p, _starts(call.splits)
+        terms = [(peer, out.new_empty(call.splits[peer], call.width)) for peer in p2p.peers]
+        for peer, term in terms:
+            produce(term, starts[peer])
+        arrivals = [(peer, out.new_empty(out.shape)) for peer in p2p.peers]
+        transfer = p2p.post(call.op, terms, arrivals)
+        produce(out, starts[p2p.rank])
+
+        def wait() -> None:
+            transfer.wait()
+            if out.numel():
+                sum_parts(out, [out, *(term for _, term in arrivals)], None)
+
+        return wait
+
+    def all_to_all(self, rows: Table, sent: Tensor, out: Tensor) -> Wait:
+        p2p = self.p2p
+        leaving = sent.split(list(rows[p2p.rank]))
+        arriving = out.split([row[p2p.rank] for row in rows])
+        sends, receives = ([(peer, way[peer]) for peer in p2p.peers] for way in (leaving, arriving))
+        transfer = p2p.post("all_to_all", sends, receives)
+        arriving[p2p.rank].copy_(leaving[p2p.rank])
+        return transfer.wait
+
+
+def exchanging(
+    group: Group,
+    op: Op,
+    like: Tensor,
+    splits: Sequence[int],
+    width: int,
+    details: str,
+    work: Callable[[Exchange], _Result],
+) -> _Result:
+    """Makes one call, as `Group.run` does. The ranks must agree on `details` too."""
+
+    def on_backend(backend: Transport, call: Call) -> _Result:
+        backend.compare(op, described := f"{call} for {details}")
+        if settings.check() and group.size > 1 and not is_capturing(like.device):
+            backend.p2p.compare(op, described)
+        kinds = {PlainBackend.name: Collectives, PipelineBackend.name: Messages}
+        return work(kinds.get(backend.name, Exchange)(backend))
+
+    return group.run(op, like, splits, width, on_backend)
+
+
+def _starts(splits: Sequence[int]) -> list[int]:
+    return [0, *accumulate(splits[:-1])]
+
+
+def _visit(call: Call, whole: Tensor, callback: Consumer | Producer) -> None:
+    pieces = whole.split(list(call.splits)) if call.by_rank else [whole]
+    for piece, start in zip(pieces, _starts(call.splits), strict=False):
+        callback(piece, start)

@@ -1,0 +1,102 @@
+"""What must survive when an LSTM's weights are copied into another module, or else forbid it."""
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tp_layers.module import ShardedModule
+
+_HOOKS = {
+    "_forward_pre_hooks": "a forward pre-hook",
+    "_forward_hooks": "a forward hook",
+    "_backward_pre_hooks": "a backward pre-hook",
+    "_backward_hooks": "a backward hook",
+    "_state_dict_pre_hooks": "a state dict hook",
+    "_state_dict_hooks": "a state dict hook",
+    "_load_state_dict_pre_hooks": "a state dict hook",
+    "_load_state_dict_post_hooks": "a state dict hook",
+}
+# All that a call of nn.LSTM goes through, but for its checks.
+_METHODS = ("forward", "__call__", "_call_impl", "permute_hidden", "_update_flat_weights")
+
+
+def why_not_plain(lstm: Any, kind: type[nn.Module] = nn.LSTM) -> str | None:
+    """What this module of that `kind` has besides its options and weights."""
+    if not isinstance(lstm, kind):
+        return f"it is a {type(lstm).__name__}, and not an {kind.__name__}"
+    if parametrize.is_parametrized(lstm):
+        return f"its {next(iter(lstm.parametrizations))} has a parametrization"  # type: ignore[call-overload]
+    names = _weight_names(lstm)
+    for name in names:
+        if (parameter := lstm._parameters.get(name)) is None:
+            return f"its {name} is computed, as by pruning, weight_norm or spectral_norm"
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            return f"its {name} has a gradient hook"
+    for name in _METHODS:
+        if name in vars(lstm) or getattr(type(lstm), name, None) is not getattr(kind, name, None):
+            return f"this {type(lstm).__name__} has its own {name}"
+    for attribute, hook in _HOOKS.items():
+        if getattr(lstm, attribute):
+            return f"it has {hook}"
+    if others := sorted({*lstm._parameters, *lstm._buffers, *lstm._modules} - {*names}):
+        return f"it holds {others[0]} besides its weights"
+    first_at: dict[int, str] = {}
+    for name in names:
+        first = first_at.setdefault(address(getattr(lstm, name)), name)
+        if getattr(lstm, first) is not getattr(lstm, name):
+            return f"its {first} and {name} are two parameters in the same memory"
+    return None
+
+
+def address(tensor: Tensor) -> int:
+    """Equal for tensors that begin in the same memory."""
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and tensor.numel()
+    return tensor.data_ptr() if has_memory else -id(tensor)
+
+
+def _weight_names(lstm: Any) -> list[str]:
+    if isinstance(lstm, ShardedModule):
+        return list(lstm.shardings)
+    return list(lstm._flat_weights_names)
+
+
+def tie_as(source: ShardedModule, copy: nn.Module, copies: dict[Tensor, Tensor]) -> None:
+    """Gives `copy` one parameter wherever `source` has one. `copies` carries over to others."""
+    for name in source.shardings:
+        setattr(copy, name, copies.setdefault(getattr(source, name), getattr(copy, name)))
+
+
+class _Shard(NamedTuple):
+    parameter: "weakref.ref[Tensor]"
+    layout: tuple[object, ...]  # all that must be equal for another module to use it
+    users: "weakref.WeakSet[nn.Module]"  # the LSTMs that it has been handed out for
+
+
+_shards = WeakIdKeyDictionary()  # a whole parameter -> its latest _Shard
+
+
+def share_as(lstm: nn.LSTM, ours: ShardedModule) -> None:
+    """Where a weight has been sharded already, under another name or for another LSTM, `ours`
+    takes that shard. Converting the same LSTM again makes a copy that shares nothing.
+    """
+    found: dict[Tensor, _Shard] = {}
+    for name, sharding in ours.shardings.items():
+        whole, own = getattr(lstm, name), getattr(ours, name)
+        layout = sharding, weakref.ref(ours.group.communicator), own.dtype, own.device
+        if whole not in found:
+            earlier = _shards.get(whole)
+            if earlier is None or lstm in earlier.users or earlier.parameter() is None:
+                earlier = _Shard(weakref.ref(own), layout, weakref.WeakSet())
+            found[whole] = earlier
+        if found[whole].layout != layout:
+            raise ValueError(
+                f"from_lstm would change this LSTM, since its {name} is shared with a weight that "
+                "is cut along another dimension, or has another group, dtype or device"
+            )
+        setattr(ours, name, found[whole].parameter())
+    for whole, shard in found.items():
+        shard.users.add(lstm)
+        _shards[whole] = shard
