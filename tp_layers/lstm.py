@@ -184,13 +184,14 @@ class SequenceParallelLSTM(ShardedModule):
             check_is_shard(x, group)
         steps = whole_length(x, group, seq_len, self.uneven) if sharded else x.shape[0]
         own_steps = group.own(steps) if sharded else slice(None)
+        named = {name: autocast(getattr(self, name)) for name in self.shardings}
         try:
             if steps == 0:
                 raise ValueError("input must have at least one step, got a sequence of length 0")
             h0, c0 = self._initial_state(x, hx)
             padded = None if lengths is None else padding_of(lengths, steps, x)
-            for name in self.shardings:
-                check_like(name, autocast(getattr(self, name)), x)
+            for name, weight in named.items():
+                check_like(name, weight, x)
             # Compiled code may not branch on a length that the ranks have only just exchanged.
             exchanged = sharded and self.uneven and seq_len is None and group.size > 1
             route = self.route_for(lstm_routes.USUAL_STEPS if exchanged else steps, x.shape[1], x)
@@ -201,70 +202,51 @@ class SequenceParallelLSTM(ShardedModule):
 
         lengths = None if lengths is None else torch.as_tensor(lengths)
         dropping = self.num_layers - 1 if self.training and self.dropout else 0
-        masks = (self._dropout_mask(x, steps, lengths, order, route) for _ in range(dropping))
+        masks = [self._dropout_mask(x, steps, lengths, order, route) for _ in range(dropping)]
         if route == "units":
-            return self._by_unit(x, h0, c0, padded, steps, list(masks))
+            return self._by_unit(named, x, (h0, c0), padded, steps, masks)
 
-        weights = [autocast(getattr(self, name)) for name in self.shardings]
+        weights = list(named.values())
         if torch.compiler.is_compiling():  # it takes no tensor twice, as shared weights would be
             weights = [weight.view_as(weight) for weight in weights]
         save = torch.is_grad_enabled() and any(t.requires_grad for t in (x, h0, c0, *weights))
         layer = self.bias, self.proj_size > 0, lengths is not None
         fused = vendor.is_fastest(x.device.type, x.dtype, *layer)
         options = Options(route, steps, 1 + self.bidirectional, sharded, fused, group.name)
-        y, h_n, c_n = GatheredLayers.apply(options, save, lengths, list(masks), x, h0, c0, *weights)
+        y, h_n, c_n = GatheredLayers.apply(options, save, lengths, masks, x, h0, c0, *weights)
         return y, (h_n, c_n)
 
     def _by_unit(
         self,
+        weights: dict[str, Tensor],
         x: Tensor,
-        h0: Tensor,
-        c0: Tensor,
+        state: State,
         padded: Tensor | None,
         steps: int,
         masks: list[Tensor],
     ) -> tuple[Tensor, State]:
-        h_n: list[Tensor] = []
-        c_n: list[Tensor] = []
+        group, sharded, directions = self.group, self.sequence_parallel, 1 + self.bidirectional
+        plan = Plan(group, sharded, features=4 * self.hidden_size * directions)
+        finals: list[Sequence[Tensor]] = []  # h_n and c_n of each layer and direction
         for layer in range(self.num_layers):
-            if layer and masks:
-                x = x * masks[layer - 1]
-            rows = slice(layer * (1 + self.bidirectional), (layer + 1) * (1 + self.bidirectional))
-            y, h, c = zip(*self._layer(layer, x, h0[rows], c0[rows], padded, steps), strict=True)
-            x = joined(y, dim=2)
-            h_n += h
-            c_n += c
-        return x, (torch.stack(h_n), torch.stack(c_n))
-
-    def _layer(
-        self, layer: int, x: Tensor, h0: Tensor, c0: Tensor, padded: Tensor | None, steps: int
-    ) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """y, h_n and c_n of each direction."""
-        suffixes = [f"l{layer}", f"l{layer}_reverse"][: 1 + self.bidirectional]
-
-        def each(name: str) -> list[Tensor]:
-            return [getattr(self, f"{name}_{suffix}") for suffix in suffixes]
-
-        bias = joined(each("bias_ih")) + joined(each("bias_hh")) if self.bias else None
-        plan = Plan(
-            self.group, self.sequence_parallel, features=4 * self.hidden_size * len(suffixes)
-        )
-        projected = functional.column(x, joined(each("weight_ih")), bias, plan, steps)
-        parts = projected.tensor_split(2, dim=2) if self.bidirectional else [projected]
-        return [
-            Recurrence.apply(
-                part,
-                autocast(each("weight_hh")[direction]),
-                autocast(each("weight_hr")[direction]) if self.proj_size else None,
-                h0[direction],
-                c0[direction],
-                padded,
-                direction == 1,
-                self.group,
-                self.sequence_parallel,
+            suffixes = [f"l{layer}", f"l{layer}_reverse"][:directions]
+            w_ih, w_hh, b_ih, b_hh, w_hr = (
+                [weights[f"{name}_{end}"] for end in suffixes if f"{name}_{end}" in weights]
+                for name in vendor.NAMES
             )
-            for direction, part in enumerate(parts)
-        ]
+            x = x * masks[layer - 1] if layer and masks else x
+            bias = joined(b_ih) + joined(b_hh) if self.bias else None
+            projected = functional.column(x, joined(w_ih), bias, plan, steps)
+            ys = []
+            for d, part in enumerate(projected.tensor_split(2, 2) if w_ih[1:] else [projected]):
+                h0, c0 = state[0][len(finals)], state[1][len(finals)]
+                y, *final = Recurrence.apply(
+                    part, w_hh[d], w_hr[d] if w_hr else None, h0, c0, padded, d == 1, group, sharded
+                )
+                ys.append(y)
+                finals.append(final)
+            x = joined(ys, dim=2)
+        return x, (torch.stack([h for h, _ in finals]), torch.stack([c for _, c in finals]))
 
     def _dropout_mask(
         self, x: Tensor, steps: int, lengths: Tensor | None, order: Tensor | None, route: str

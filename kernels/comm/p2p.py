@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -103,6 +103,7 @@ class PointToPoint:
         self.device: torch.device | None = None  # of the latest call
         self._transfers: queue.SimpleQueue[Transfer | None] = queue.SimpleQueue()
         self._waiter: threading.Thread | None = None
+        self.closers: list[Callable[[], None]] = []  # of other connections between these ranks
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -206,6 +207,7 @@ class PointToPoint:
         Otherwise it times out in the background. That makes gloo close this rank's connections,
         so peers that wait for it elsewhere get an error instead of hanging.
         """
+        self._close_others()
         answers = torch.zeros(self.size, 1, device="cpu")
         return self._post_to_all(
             "a roll call", answers, _ROLL_CALL_TAG, min(seconds, self.timeout())
@@ -217,9 +219,14 @@ class PointToPoint:
         return next((f"{self.name(r)}: {vote}" for r, vote in enumerate(votes) if vote), None)
 
     def close(self) -> None:
+        self._close_others()
         self._transfers.put(None)
         if self._waiter is not None and self._waiter is not threading.current_thread():
             self._waiter.join(0.1)
+
+    def _close_others(self) -> None:
+        while self.closers:
+            self.closers.pop()()
 
     def _post_to_all(
         self, op: str, table: Tensor, tag: int, timeout: float | None = None

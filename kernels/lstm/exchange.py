@@ -22,11 +22,13 @@ from tp_layers.kernels.comm import collectives
 from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.comm.capture import is_capturing
 from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.comm.sockets import Sockets, sockets_of
 from tp_layers.kernels.compute.reduce import sum_parts
 
 _Result = TypeVar("_Result")
 Wait = Callable[[], None]
 Table = Sequence[Sequence[int]]  # [sender][receiver]: the rows that travel between them
+_STEPS = (Op.LSTM_ALL_GATHER_MATMUL, Op.LSTM_MATMUL_REDUCE_SCATTER)
 
 
 def finished() -> None:
@@ -104,10 +106,14 @@ class Messages(Exchange):
 
     overlaps = True
 
+    def __init__(self, backend: Transport, sockets: Sockets | None = None) -> None:
+        super().__init__(backend)
+        self._post = (sockets or self.p2p).post
+
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> Wait:
         p2p, starts, shard = self.p2p, _starts(call.splits), shard.contiguous()
         arrivals = [(peer, shard.new_empty(call.splits[peer], call.width)) for peer in p2p.peers]
-        transfer = p2p.post(call.op, [(peer, shard) for peer in p2p.peers], arrivals)
+        transfer = self._post(call.op, [(peer, shard) for peer in p2p.peers], arrivals)
 
         def wait() -> None:
             consume(shard, starts[p2p.rank])
@@ -123,7 +129,7 @@ class Messages(Exchange):
         for peer, term in terms:
             produce(term, starts[peer])
         arrivals = [(peer, out.new_empty(out.shape)) for peer in p2p.peers]
-        transfer = p2p.post(call.op, terms, arrivals)
+        transfer = self._post(call.op, terms, arrivals)
         produce(out, starts[p2p.rank])
 
         def wait() -> None:
@@ -138,7 +144,7 @@ class Messages(Exchange):
         leaving = sent.split(list(rows[p2p.rank]))
         arriving = out.split([row[p2p.rank] for row in rows])
         sends, receives = ([(peer, way[peer]) for peer in p2p.peers] for way in (leaving, arriving))
-        transfer = p2p.post("all_to_all", sends, receives)
+        transfer = self._post("all_to_all", sends, receives)
         arriving[p2p.rank].copy_(leaving[p2p.rank])
         return transfer.wait
 
@@ -158,8 +164,16 @@ def exchanging(
         backend.compare(op, described := f"{call} for {details}")
         if settings.check() and group.size > 1 and not is_capturing(like.device):
             backend.p2p.compare(op, described)
-        kinds = {PlainBackend.name: Collectives, PipelineBackend.name: Messages}
-        return work(kinds.get(backend.name, Exchange)(backend))
+        if not isinstance(backend, PipelineBackend):
+            return work((Collectives if isinstance(backend, PlainBackend) else Exchange)(backend))
+        if not (like.is_cpu and op in _STEPS) or not (sockets := sockets_of(backend.p2p, op)):
+            return work(Messages(backend))
+        sockets.compare(op, described)
+        try:
+            return work(Messages(backend, sockets))
+        except BaseException:
+            sockets.close()
+            raise
 
     return group.run(op, like, splits, width, on_backend)
 
