@@ -183,6 +183,10 @@ class SequenceParallelLSTM(ShardedModule):
         if sharded:
             check_is_shard(x, group)
         steps = whole_length(x, group, seq_len, self.uneven) if sharded else x.shape[0]
+        # Compiled code may not branch on a length that the ranks have only just exchanged.
+        exchanged = sharded and self.uneven and seq_len is None and group.size > 1
+        if exchanged and torch.compiler.is_compiling():
+            torch._check(steps > 0)
         own_steps = group.own(steps) if sharded else slice(None)
         named = {name: autocast(getattr(self, name)) for name in self.shardings}
         try:
@@ -192,8 +196,6 @@ class SequenceParallelLSTM(ShardedModule):
             padded = None if lengths is None else padding_of(lengths, steps, x)
             for name, weight in named.items():
                 check_like(name, weight, x)
-            # Compiled code may not branch on a length that the ranks have only just exchanged.
-            exchanged = sharded and self.uneven and seq_len is None and group.size > 1
             route = self.route_for(lstm_routes.USUAL_STEPS if exchanged else steps, x.shape[1], x)
         except (TypeError, ValueError) as error:
             raise group.refuse(error) from None

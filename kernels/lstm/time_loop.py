@@ -135,8 +135,8 @@ class TimeLoop(NamedTuple):
         dy [T, B, own P] is zero at padded steps. With a projection, dh_whole [T, B, P] receives
         each step's δh, from which w_hr's gradient follows; without one it is not touched.
         """
-        # The native cell reads them by address, and saved-tensor hooks may return other strides.
-        gates, c, tanh_c, dy = (tensor.contiguous() for tensor in (gates, c, tanh_c, dy))
+        # The native cell reads them by address, and saved-tensor hooks may return other layouts.
+        gates, c, tanh_c, dy = (t.resolve_neg().contiguous() for t in (gates, c, tanh_c, dy))
         w_hh, w_hr, padded, forget, reverse, *_ = self
         gather, scatter = self._columns()
         weights = _packed([w_hh[:, block] for block in scatter.blocks], gates)

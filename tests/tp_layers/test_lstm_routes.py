@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from tp_layers import SequenceParallelLSTM, lstm_routes
@@ -86,7 +87,7 @@ def test_a_rank_saves_its_share_of_the_activations():
             sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        with saved_tensors_hooks(pack, lambda tensor: tensor):
             lstm(torch.randn(256 // lstm.group.size, 8, 8))
         return sum(sizes.values())
 
@@ -139,6 +140,18 @@ def test_on_the_kernel_that_nn_lstm_calls():
             check_lstm(EXACT, 7, 4, 5, 6, [3, 7, 1, 2], route=route, proj_size=3, **both)
             check_lstm(EXACT, 2, 2, 3, 4, route=route, bias=False, frozen=["weight_hh_l0"])
             check_lstm(Setting(), 5, 3, 4, 7, route=route, call=twice_and_checkpointed, **both)
+
+
+@on_ranks(2)
+def test_saved_tensors_may_come_back_with_gaps():
+    def hooked(model, *arguments):
+        with saved_tensors_hooks(torch.Tensor.detach, lambda t: torch.stack([t, t], -1)[..., 1]):
+            return model(*arguments)
+
+    for route in lstm_routes.ROUTES:
+        check_lstm(Setting(), 4, 2, 3, 6, [4, 2], call=hooked, route=route, proj_size=4)
+    with on_torch_lstm():
+        check_lstm(Setting(), 4, 2, 3, 6, call=hooked, route="batch")
 
 
 def test_which_kernel_is_taken():
