@@ -119,8 +119,9 @@ class SequenceParallelLSTM(ShardedModule):
         """The route of a call with this whole length and batch, in `like`'s dtype and device."""
         if (forced := lstm_routes.checked(self.route) or lstm_routes.by_default()) is not None:
             return forced
-        like = self.weight_hh_l0 if like is None else like
-        return lstm_routes.fastest(self, steps, batch, like)
+        return lstm_routes.fastest(
+            self, steps, batch, next(self.parameters()) if like is None else like
+        )
 
     def extra_repr(self) -> str:
         options = f"{self._empty_lstm().extra_repr()}, sequence_parallel={self.sequence_parallel}"

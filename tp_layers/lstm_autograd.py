@@ -166,7 +166,7 @@ class GatheredLayers(torch.autograd.Function):
         needs, kept = list(ctx.needs_input_grad[4:]), [] if ctx.kept is None else ctx.kept.weights
         if not torch.compiler.is_compiling():
             _Kept.release(group_named(ctx.options.group), unless=ctx.kept)
-        arguments = *grads, *tensors, kept, needs, *ctx.options
+        arguments: Any = *grads, *tensors, kept, needs, *ctx.options
         if ctx.graphs is None:
             results = gathered_ops.lstm_gathered_grad(*arguments)
         else:

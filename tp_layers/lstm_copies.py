@@ -27,10 +27,10 @@ def why_not_plain(lstm: Any, kind: type[nn.Module] = nn.LSTM) -> str | None:
     """What this module of that `kind` has besides its options and weights."""
     if not isinstance(lstm, kind):
         return f"it is a {type(lstm).__name__}, and not an {kind.__name__}"
-    if parametrize.is_parametrized(lstm):
-        return f"its {next(iter(lstm.parametrizations))} has a parametrization"  # type: ignore[call-overload]
     names = _weight_names(lstm)
     for name in names:
+        if parametrize.is_parametrized(lstm, name):
+            return f"its {name} has a parametrization"
         if (parameter := lstm._parameters.get(name)) is None:
             return f"its {name} is computed, as by pruning, weight_norm or spectral_norm"
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels.backends.pieces import rows_like
+from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.comm.group import Group
 from tp_layers.kernels.compute.gemm import Weight
@@ -34,8 +35,8 @@ class Columns:
         """whole = the blocks side by side, as a call of its own."""
         group = self._group
 
-        def work(backend: object, call: Call) -> None:
-            columns = Columns(group, self._total, self._op, Exchange(backend))  # type: ignore[arg-type]
+        def work(backend: Transport, call: Call) -> None:
+            columns = Columns(group, self._total, self._op, Exchange(backend))
             columns.start_gather(shard, whole)()
 
         splits = (shard.shape[0],) * group.size

@@ -4,7 +4,7 @@ a function that waits for it and gives the result.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ Pending = Callable[[], _Result]
 
 def then(wait: Callable[[], object], result: Callable[[], _Result]) -> Pending[_Result]:
     """It may be called again, and lets go of the transfer's buffers the first time."""
-    steps = [wait, result]
+    steps: list[Callable[[], Any]] = [wait, result]
 
     @functools.cache
     def pending() -> _Result:

@@ -120,7 +120,7 @@ class SequencePart(Part):
             owners = [turn, size - 1 - turn][: len(states)]
             own = [d for d, owner in enumerate(owners) if owner == rank]
             for d in reversed(own) if backward else own:
-                h, c = advance(d, tuple(states[d][None].split(widths, 2)))  # type: ignore[arg-type]
+                h, c = advance(d, tuple(states[d][None].split(widths, 2)))
                 states[d] = torch.cat((h[0].to(wide), c[0].to(wide)), 1)
             sent = torch.cat([states[d] for d in own]) if own else states[0][:0]
             splits = [self.batch * owners.count(peer) for peer in range(size)]

@@ -105,11 +105,11 @@ class TimeLoop(NamedTuple):
             pair = [h.new_empty(first.shape) for _ in range(2)]
             own = hs if group.size == 1 else pair * (steps // 2 + 1)
             own[0].copy_(first)
-            saved = by_step(gates), by_step(after(c, reverse)), by_step(tanh_c)
-            for t, (input, *outputs) in enumerate(zip(by_step(projected), *saved, strict=True)):
+            each = zip(*map(by_step, (projected, gates, after(c, reverse), tanh_c)), strict=True)
+            for t, (input, gates_t, c_t, tanh_c_t) in enumerate(each):
                 yield gather.start_gather(own[t], hs[t], weights, recurrent)
-                outputs.append(cell_h if projections else own[t + 1])
-                cell.step(input, recurrent, state, *outputs, forget)
+                output = cell_h if projections else own[t + 1]
+                cell.step(input, recurrent, state, gates_t, c_t, tanh_c_t, output, forget)
                 if projections:
                     yield scatter.start_reduce_scatter(cell_h, projections, own[t + 1])
                 if masks is not None:

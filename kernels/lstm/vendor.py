@@ -28,7 +28,7 @@ def is_fastest(device: str, dtype: torch.dtype, bias: bool, projects: bool, ragg
         return False
     if device == "npu":
         return bias and dtype in (torch.float32, torch.float16)
-    return device == "cpu" and torch.backends.mkldnn.enabled and _onednn_is_fastest(dtype)
+    return device == "cpu" and bool(torch.backends.mkldnn.enabled) and _onednn_is_fastest(dtype)
 
 
 # The compiler runs that function instead of tracing it.
@@ -152,7 +152,7 @@ class VendorKernel(Kernel):
         wanted = [True] * 3 + [key in keys for key in self._keys(weights)]
         # Below torch's dispatcher, as in an op, autograd is switched off in a way of its own.
         keys_off = torch._C.DispatchKey.AutogradFunctionality
-        with torch._C._SetExcludeDispatchKeyGuard(keys_off, False):  # type: ignore[attr-defined]
+        with torch._C._SetExcludeDispatchKeyGuard(keys_off, False):
             if self._graphs is None:
                 saved = (graph := Graph()).record(self._layer, [self.x, *states], laid_out)[1]
             else:
