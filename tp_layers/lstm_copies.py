@@ -3,6 +3,7 @@
 import weakref
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
@@ -53,8 +54,8 @@ def why_not_plain(lstm: Any, kind: type[nn.Module] = nn.LSTM) -> str | None:
 
 def address(tensor: Tensor) -> int:
     """Equal for tensors that begin in the same memory."""
-    has_memory = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and tensor.numel()
-    return tensor.data_ptr() if has_memory else -id(tensor)
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor.data_ptr() if is_dense and not tensor.is_meta and tensor.numel() else -id(tensor)
 
 
 def _weight_names(lstm: Any) -> list[str]:

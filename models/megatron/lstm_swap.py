@@ -58,7 +58,7 @@ def restore_lstms(model: nn.Module) -> None:
 def _with_shared_weights(model: nn.Module, reasons: dict[Any, str | None]) -> dict[Any, str | None]:
     """An LSTM stays too if it shares a weight with one that stays, or that is cut otherwise."""
     holders = defaultdict(list)
-    for prefix, module in model.named_modules():
+    for prefix, module in model.named_modules() if reasons else ():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 holders[lstm_copies.address(tensor)].append((module, prefix, name, tensor))

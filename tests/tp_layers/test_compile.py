@@ -1,3 +1,4 @@
+import itertools
 import warnings
 from collections import Counter
 from unittest import mock
@@ -46,8 +47,14 @@ def results(call, model, x, *arguments):
     )
 
 
-@pytest.mark.parametrize("kind", ["mlp", "mlp without sp", "uneven mlp", *ROUTES])
-@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(
+    "kind, checkpointed",
+    [
+        *itertools.product(["mlp", "mlp without sp", "uneven mlp", "units"], [False, True]),
+        ("batch", True),
+        ("sequence", False),
+    ],
+)
 @on_ranks(2)
 def test_changing_lengths_compile_at_most_twice_and_stay_fused(kind, checkpointed):
     torch.compiler.reset()

@@ -152,6 +152,19 @@ def test_packed_and_unbatched_inputs():
         torch.testing.assert_close(ours(input), whole(input))
 
 
+@on_ranks(1, 3)
+def test_inference_and_an_empty_batch():
+    torch.manual_seed(0)
+    whole, x = nn.LSTM(3, 5, 2, bidirectional=True), torch.randn(6, 2, 3)
+    ours, (y, state) = SequenceParallelLSTM.from_lstm(whole), whole(x)
+    for ours.route in ROUTES:
+        with torch.inference_mode():
+            torch.testing.assert_close(ours(EXACT.share(x)), (EXACT.share(y), state))
+        empty = ours(EXACT.share(x[:, :0]))[0]
+        grads = torch.autograd.grad(empty.sum(), list(ours.parameters()))
+        assert empty.shape[1:] == (0, 10) and not any(grad.any() for grad in grads)
+
+
 @on_ranks(2)
 def test_bad_arguments():
     lstm, x = SequenceParallelLSTM(3, 4), torch.ones(2, 2, 3)
