@@ -20,6 +20,7 @@ CONTEXT.set_forkserver_preload(["preload", "warm_up"])
 COMMAND = [sys.executable, "-P", "-m", "tp_layers"]
 SMALL = "--model.layers 2 --model.width 32 --context 16 --batch 4 --warmup 2 "
 SMALL += "--sample-tokens 0 --eval-batches 1"
+BRIEF = SMALL + " --val-fraction 0.0003"  # of the default corpus: 3 batches to evaluate, not 10
 
 
 class Result(NamedTuple):

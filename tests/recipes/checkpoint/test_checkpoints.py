@@ -10,7 +10,7 @@ import pytest
 
 from tp_layers.recipes.run_folder import RunFolder
 
-from commands import COMMAND, SMALL, Job, metrics, run, words
+from commands import BRIEF, COMMAND, Job, metrics, run, words
 
 STORED = Path(__file__).parents[1] / "stored"
 EXACTLY = "step", "loss", "grad_norm", "lr"
@@ -37,7 +37,7 @@ def wait_for_step(out, step, alive):
     ],
 )
 def test_resuming_is_bit_for_bit(tmp_path, recipe, ranks):
-    command = "train", recipe, SMALL, "--model.dropout 0.2 --steps 7 --save-every 4 --out", tmp_path
+    command = "train", recipe, BRIEF, "--model.dropout 0.2 --steps 7 --save-every 4 --out", tmp_path
     run(*command, ranks=ranks).ok()
     wanted, val_loss = metrics(tmp_path, *EXACTLY), metrics(tmp_path)[-1]["val_loss"]
     shutil.rmtree(RunFolder(tmp_path).checkpoint(7))
@@ -64,7 +64,7 @@ def test_resuming_at_another_layout(tmp_path, preset, before, after):
     run(
         "train",
         preset,
-        SMALL,
+        BRIEF,
         before[0],
         "--steps 8 --save-every 4 --lr 0.01 --out",
         tmp_path,
@@ -80,8 +80,8 @@ def test_resuming_at_another_layout(tmp_path, preset, before, after):
 def test_random_kills(tmp_path, stress):
     """A step is shorter than a save, so most kills land in one."""
     steps = 40 if stress else 16
-    command = "train lstm-tiny", SMALL, "--model.dropout 0.2 --tp 2 --save-every 1 --resume"
-    command += "--val-fraction 0.0001 --steps", steps, "--out"
+    command = "train lstm-tiny", BRIEF, "--model.dropout 0.2 --tp 2 --save-every 1 --resume"
+    command += "--steps", steps, "--out"
     run(*command, tmp_path / "whole", ranks=2).ok()
     rng, torn = random.Random(0), 0
     for attempt in range(100 if stress else 3):
@@ -106,7 +106,7 @@ def is_running(process):
 
 @pytest.mark.parametrize("fault", ["ctrl-c", "sigterm", "kill a rank", "kill the launcher"])
 def test_the_launcher_leaves_no_process(tmp_path, fault):
-    line = words("train gpt-tiny", SMALL, "--tp 2 --steps 100000 --out", tmp_path)
+    line = words("train gpt-tiny", BRIEF, "--tp 2 --steps 100000 --out", tmp_path)
     # Nobody reads the output, as when Ctrl-C has ended a `tee`.
     prepare = "import os, sys; reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 1); "
     prepare += "sys.stdout = open(1, 'w', closefd=False)"
@@ -190,7 +190,7 @@ def test_a_corpus_read_in_place_may_move_but_not_change_by_one_token(tmp_path):
     (tmp_path / "text.txt").write_text("All work and no play. " * 1000)
     run("prepare", tmp_path / "text.txt", "--out", tmp_path / "old/tokens").ok()
     (tmp_path / "old/tokens.tp-layers.json").unlink()  # as if Megatron's own tools had made it
-    command = "train gpt-tiny", SMALL, "--val-fraction 0 --out", tmp_path / "run", "--data"
+    command = "train gpt-tiny", BRIEF, "--out", tmp_path / "run", "--data"
     run(*command, tmp_path / "old/tokens", "--steps 1").ok()
     tokens = (tmp_path / "old").rename(tmp_path / "new") / "tokens.bin"
     run(*command, tokens, "--steps 2 --resume").ok()
@@ -213,7 +213,7 @@ def test_resuming_without_a_checkpoint_says_so_and_keeps_the_record(stored):
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmpfs):
     disk = tmpfs("size=6m")
-    command = "train gpt-tiny", SMALL, "--tp 2 --out", disk / "run"
+    command = "train gpt-tiny", BRIEF, "--tp 2 --out", disk / "run"
     run(*command, "--steps 2", ranks=2).ok()
     (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - (300 << 10)))
     assert "No space left" in run(*command, "--steps 4 --resume", ranks=2).error()

@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 
@@ -15,7 +16,7 @@ from tp_layers.recipes.parallel import start_megatron
 from tp_layers.recipes.recipe import load_recipe
 from tp_layers.recipes.run_folder import RunFolder
 
-from commands import SMALL, metrics, run, shell
+from commands import BRIEF, metrics, run, shell
 from ranks import on_ranks
 
 
@@ -73,9 +74,9 @@ def test_gpt_tiny_as_a_user_runs_it(tmp_path):
     ],
 )
 def test_every_layout_trains_the_same_model(tmp_path, preset, layouts):
-    wanted = curve(tmp_path / "alone", preset, SMALL, "--steps 6")
+    wanted = curve(tmp_path / "alone", preset, BRIEF, "--steps 6")
     for layout, ranks in layouts.items():
-        got = curve(tmp_path / layout, preset, SMALL, "--steps 6", layout, ranks=ranks)
+        got = curve(tmp_path / layout, preset, BRIEF, "--steps 6", layout, ranks=ranks)
         assert got == pytest.approx(wanted, abs=1e-4), layout
         assert metrics(tmp_path / layout)[-1]["val_loss"] == pytest.approx(
             metrics(tmp_path / "alone")[-1]["val_loss"], abs=1e-4
@@ -85,7 +86,7 @@ def test_every_layout_trains_the_same_model(tmp_path, preset, layouts):
 @pytest.mark.parametrize("preset", ["llama-tiny", "lstm-tiny"])
 def test_training_in_fewer_bits_follows_fp32(tmp_path, preset):
     def losses(flag):
-        return curve(tmp_path / flag, preset, SMALL, "--steps 8 --tp 2", flag, ranks=2)[::2]
+        return curve(tmp_path / flag, preset, BRIEF, "--steps 8 --tp 2", flag, ranks=2)[::2]
 
     exact = losses("--dtype fp32")
     for flag in ("--dtype bf16", "--dtype fp16", "--coc-compress int8 --coc-backend pipeline"):
@@ -101,7 +102,7 @@ def test_fp16_skips_the_steps_that_overflow(tmp_path):
     )
     run(
         "train gpt-tiny",
-        SMALL,
+        BRIEF,
         "--steps 14 --tp 2 --dtype fp16 --out",
         tmp_path,
         ranks=2,
@@ -111,7 +112,9 @@ def test_fp16_skips_the_steps_that_overflow(tmp_path):
     assert norms[0] is None and norms[-1] > 0
 
 
-def test_the_lstm_recipe_follows_a_plain_torch_model(tmp_path):
+def test_the_lstm_recipe_follows_a_plain_torch_model(tmp_path, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on busy cores, threads spend these tiny steps waiting for each other
     common = "lstm-tiny --model.width 48 --context 16 --batch 4 --sample-tokens 0 "
     common += "--decay constant --warmup 0"
     curve(tmp_path / "start", common, "--steps 1 --lr 0")
@@ -158,7 +161,7 @@ def test_vocabulary_padding_never_counts(kind):
 
 
 def test_a_non_finite_loss_stops_the_run_and_names_the_step(tmp_path):
-    result = run("train gpt-tiny", SMALL, "--tp 2 --lr 1e30 --steps 9 --out", tmp_path, ranks=2)
+    result = run("train gpt-tiny", BRIEF, "--tp 2 --lr 1e30 --steps 9 --out", tmp_path, ranks=2)
     assert (
         "non-finite" in result.error() and f"at step {len(metrics(tmp_path)) + 1}" in result.error()
     )
@@ -167,7 +170,7 @@ def test_a_non_finite_loss_stops_the_run_and_names_the_step(tmp_path):
 def test_eval_reproduces_the_validation_loss_and_tensorboard_has_it(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    curve(tmp_path, "gpt-tiny", SMALL, "--steps 2 --val-fraction 0.001 --tensorboard")
+    curve(tmp_path, "gpt-tiny", BRIEF, "--steps 2 --tensorboard")
     val_loss = metrics(tmp_path)[-1]["val_loss"]
     scores = json.loads(run("eval", tmp_path, ranks=2).ok())
     assert scores["loss"] == pytest.approx(val_loss, abs=1e-5)
