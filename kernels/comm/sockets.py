@@ -1,8 +1,9 @@
-"""A TCP connection between every two CPU ranks, for many small messages in a row.
+"""A TCP connection between every two CPU ranks, for an LSTM's many messages in a row.
 
-gloo passes each message through threads of its own. While the cores compute, those switches take
-several times as long as a small LSTM step. Here the calling thread writes and reads the sockets
-itself, and the kernel's buffers carry a message while it computes.
+gloo passes each message through threads of its own, after a handshake. While the cores compute,
+that takes several times as long as a small LSTM step. Here the calling thread writes and reads the
+sockets itself, and the kernel's buffers carry a message while it computes. Only a message too large
+for those gets a thread, which empties and fills them now and then.
 
 The ranks connect as gloo's do, at the address that gloo uses. A listener lives only until its peers
 have connected, and takes only those who know a secret that has travelled through the group.
@@ -15,6 +16,7 @@ import secrets
 import select
 import socket
 import struct
+import threading
 import time
 import weakref
 from collections import deque
@@ -30,6 +32,8 @@ from tp_layers.kernels.errors import ConnectionLostError, mismatch, timed_out, w
 _CONNECTING_SECONDS = 5.0
 _SPIN_SECONDS = 1e-3  # before a waiter sleeps, since waking takes as long as a step
 _POLL_MS = 100  # how often a sleeper looks at the clock
+_BUFFERED_BYTES = 128 << 10  # what the kernel takes in without being read, at the least
+_PUMP_SECONDS = 1e-3
 _TEXT_BYTES = 704
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
@@ -41,8 +45,7 @@ class _Message:
 
 
 class Sockets:
-    """`post` is that of `PointToPoint`, but messages move only while some transfer is awaited,
-    or as far as the kernel takes them at once."""
+    """`post` is that of `PointToPoint`."""
 
     def __init__(self, p2p: PointToPoint, connections: dict[int, socket.socket]) -> None:
         self._p2p, self._connections, self._pid = weakref.proxy(p2p), connections, os.getpid()
@@ -50,21 +53,30 @@ class Sockets:
         self._queues = {
             (p, sends): deque[_Message]() for p in connections for sends in (True, False)
         }
+        self._lock = threading.RLock()  # of the queues. A waiter keeps it, and moves them itself
+        self._is_pumping = False
         for connection in connections.values():
             connection.setblocking(False)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def post(self, op: str, sends: Messages, receives: Messages) -> "_Transfer":
-        own = []
-        for way, messages in ((True, sends), (False, receives)):
-            for peer, tensor in messages:
-                if size := tensor.nbytes:
-                    assert tensor.is_contiguous()
-                    memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
-                    own.append((peer, message := _Message(tensor, memoryview(memory).cast("B"))))
-                    self._queues[peer, way].append(message)
-                    if way:
-                        self._move(op, peer, way)
+        own, is_large = [], False
+        with self._lock:
+            for way, messages in ((True, sends), (False, receives)):
+                for peer, tensor in messages:
+                    if size := tensor.nbytes:
+                        assert tensor.is_contiguous()
+                        memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+                        own.append(
+                            (peer, message := _Message(tensor, memoryview(memory).cast("B")))
+                        )
+                        self._queues[peer, way].append(message)
+                        is_large |= size > _BUFFERED_BYTES
+                        if way:
+                            self._move(op, peer, way)
+            if is_large and not self._is_pumping:
+                self._is_pumping = True
+                threading.Thread(target=self._pump, name="tp-layers", daemon=True).start()
         return _Transfer(self, op, own)
 
     def compare(self, op: str, description: str) -> None:
@@ -80,6 +92,10 @@ class Sockets:
                 raise mismatch({rank: own, peer: other})
 
     def finish(self, op: str, messages: list[tuple[int, _Message]]) -> None:
+        with self._lock:
+            self._finish(op, messages)
+
+    def _finish(self, op: str, messages: list[tuple[int, _Message]]) -> None:
         start = time.monotonic()
         while late := [peer for peer, message in messages if message.rest]:
             # All queues move, or two ranks could each wait for room in the other's buffer.
@@ -102,11 +118,28 @@ class Sockets:
 
     def close(self) -> None:
         """Peers that wait for this rank get an error at once."""
+        if os.getpid() != self._pid:  # a forked child must leave its parent's alone
+            return
         for connection in self._connections.values():
-            if os.getpid() == self._pid:  # a forked child must leave its parent's alone
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
-            connection.close()
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        with self._lock:
+            for connection in self._connections.values():
+                connection.close()
+
+    def _pump(self) -> None:
+        """Runs on a thread until the queues are empty. A waiter meets any error again."""
+        while True:
+            time.sleep(_PUMP_SECONDS)
+            with self._lock:
+                try:
+                    for key in self._queues:
+                        self._move("", *key)
+                    self._is_pumping = any(self._queues.values())
+                except (ConnectionLostError, ReferenceError):
+                    self._is_pumping = False
+                if not self._is_pumping:
+                    return
 
     def _move(self, op: str, peer: int, sends: bool) -> int:
         """As many bytes as go without waiting."""
@@ -198,7 +231,7 @@ def _connect(p2p: PointToPoint, op: str) -> Sockets | None:
         if objection is None:
             on_failure.pop_all()
             return Sockets(p2p, connections)
-    warn_once(f"an LSTM's steps go through the process group, which is slower: {objection}")
+    warn_once(f"an LSTM's messages go through the process group, which is slower: {objection}")
     return None
 
 

@@ -28,7 +28,6 @@ from tp_layers.kernels.compute.reduce import sum_parts
 _Result = TypeVar("_Result")
 Wait = Callable[[], None]
 Table = Sequence[Sequence[int]]  # [sender][receiver]: the rows that travel between them
-_STEPS = (Op.LSTM_ALL_GATHER_MATMUL, Op.LSTM_MATMUL_REDUCE_SCATTER)
 
 
 def finished() -> None:
@@ -164,9 +163,13 @@ def exchanging(
         backend.compare(op, described := f"{call} for {details}")
         if settings.check() and group.size > 1 and not is_capturing(like.device):
             backend.p2p.compare(op, described)
-        if not isinstance(backend, PipelineBackend):
-            return work((Collectives if isinstance(backend, PlainBackend) else Exchange)(backend))
-        if not (like.is_cpu and op in _STEPS) or not (sockets := sockets_of(backend.p2p, op)):
+        # Between CPUs, `plain` takes small calls by rule because gloo's messages are slow to start.
+        by_rule = like.is_cpu and not (group.backend or settings.backend())
+        if isinstance(backend, PlainBackend) and not by_rule:
+            return work(Collectives(backend))
+        if not isinstance(backend, PlainBackend | PipelineBackend):
+            return work(Exchange(backend))
+        if not like.is_cpu or not (sockets := sockets_of(backend.p2p, op)):
             return work(Messages(backend))
         sockets.compare(op, described)
         try:

@@ -1,5 +1,6 @@
 import os
 import socket
+import time
 from unittest import mock
 
 import pytest
@@ -33,10 +34,23 @@ def test_messages_larger_than_the_buffers_pass_in_order_and_may_be_awaited_in_an
 
 
 @on_ranks(2)
+def test_a_large_message_travels_while_nobody_waits():
+    p2p = group_of(None).communicator.p2p
+    sent, arriving, (peer,) = torch.ones(8 << 20), torch.zeros(8 << 20), p2p.peers
+    transfer = sockets_of(p2p, "a test").post("a test", [(peer, sent)], [(peer, arriving)])
+    deadline = time.monotonic() + 60
+    while not arriving[-1]:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    transfer.wait()
+
+
+@on_ranks(2)
 def test_if_one_rank_cannot_connect_all_use_the_group():
     refused = mock.patch.object(socket, "create_connection", side_effect=OSError("no route"))
     with refused, pytest.warns(FallbackWarning, match=r"process group.*rank 1: no route"):
         check_lstm(Setting("pipeline"), 3, 2, 4, 5, route="units")
+    check_lstm(Setting("pipeline"), 3, 2, 4, 5, route="batch")
 
 
 @on_ranks(2)
