@@ -205,7 +205,7 @@ class Stack(NamedTuple):
         """Computes this rank's terms of those gradients, and puts the shards of the sums in."""
         terms = {key: kernels[key[0] % len(kernels)].weight_grad(key).contiguous() for key in keys}
         if self.part.group.size == 1 or not keys:
-            # A vendor's gradients may be one tensor, or views of one.
+            # The two biases' gradients may be one tensor, and a vendor's views of one.
             sums |= {
                 k: t.clone() if t._is_view() or "bias" in k[1] else t for k, t in terms.items()
             }

@@ -84,6 +84,7 @@ class OwnKernel(Kernel):
         dy = dy if padded is None else dy.masked_fill(padded, 0)
         dh, dc = (g.to(wide, memory_format=torch.contiguous_format, copy=True) for g in (dh, dc))
         self._grads: dict[int, tuple[Trace, Tensor, Tensor]] = {}
+        self._bias_grads: dict[int, Tensor] = {}
         dys = dy.tensor_split(len(self.directions), 2)
         for at, d in reversed(list(enumerate(self.directions))):
             trace, self.tape[-4:] = Trace(*self.tape[-4:]), []
@@ -96,8 +97,10 @@ class OwnKernel(Kernel):
 
     def weight_grad(self, key: Key) -> Tensor:
         (d, name), (trace, grad_output, dh_whole) = key, self._grads[key[0]]
-        if name.startswith("bias"):
-            return grad_output.sum(0)
+        if name.startswith("bias"):  # both have the same
+            if d not in self._bias_grads:
+                self._bias_grads[d] = grad_output.sum(0)
+            return self._bias_grads[d]
         input = self.x if name == "weight_ih" else before(trace.h, d == 1)
         if name == "weight_hr":
             grad_output = dh_whole.flatten(0, 1)
