@@ -1,6 +1,7 @@
 """The column- and row-parallel linear modules."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_features, replicated, split_features
+from tp_layers.copies import why_not_plain
 from tp_layers.groups import Ranks, group_of
 from tp_layers.kernels.comm.group import Group
 from tp_layers.module import ShardedModule
@@ -59,7 +61,12 @@ class _ParallelLinear(ShardedModule):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
-        """This rank's shard of a layer that is the same on every rank."""
+        """This rank's shard of a layer that is the same on every rank.
+
+        It copies the weight and the bias, and warns if the layer does more, as through a hook.
+        """
+        if isinstance(linear, nn.Linear) and (reason := why_not_plain(linear, nn.Linear)):
+            warnings.warn(f"from_linear copies only the values, though {reason}", stacklevel=2)
         device = options.pop("device", None)
         options |= {"device": "meta", "dtype": options.get("dtype") or linear.weight.dtype}
         sizes: Any = linear.in_features, linear.out_features, linear.bias is not None

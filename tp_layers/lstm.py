@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from tp_layers import functional, lstm_copies, lstm_routes
+from tp_layers import copies, functional, lstm_routes
 from tp_layers.autograd import Plan, autocast
 from tp_layers.collectives import gather_rows, whole_length
 from tp_layers.groups import Ranks, group_of
@@ -99,20 +99,20 @@ class SequenceParallelLSTM(ShardedModule):
         Shared weights stay shared, within an LSTM and between those that are converted in turn.
         Raises ValueError for an LSTM that does more than its weights say, as through a hook.
         """
-        if reason := lstm_copies.why_not_plain(lstm):
+        if reason := copies.why_not_plain(lstm):
             raise ValueError(f"from_lstm would change this LSTM, since {reason}")
         device = options.pop("device", None)
         options["dtype"] = options.get("dtype") or lstm.weight_ih_l0.dtype
         inherited = {name: getattr(lstm, name) for name in OPTIONS}
         ours = cls(**{**inherited, **options}, device="meta")._copy_from(lstm, device)
-        lstm_copies.share_as(lstm, ours)
+        copies.share_as(lstm, ours)
         return ours
 
     def to_lstm(self) -> nn.LSTM:
         """The whole LSTM. All ranks call this together."""
         lstm = self._empty_lstm()
         self._copy_to(lstm)
-        lstm_copies.tie_as(self, lstm, {})
+        copies.tie_as(self, lstm, {})
         return lstm
 
     def route_for(self, steps: int, batch: int, like: Tensor | None = None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tp_layers import lstm_copies
+from tp_layers import copies
 from tp_layers.kernels.errors import warn_once
 from tp_layers.lstm import SequenceParallelLSTM
 
@@ -34,22 +34,22 @@ def why_left(model: nn.Module) -> dict[nn.Module, str | None]:
         if isinstance(lstm, nn.LSTM):
             is_subclass = type(lstm) is not nn.LSTM
             other = f"{type(lstm).__name__} is a subclass of nn.LSTM" if is_subclass else None
-            reasons[lstm] = lstm_copies.why_not_plain(lstm) or other
+            reasons[lstm] = copies.why_not_plain(lstm) or other
     return _with_shared_weights(model, reasons)
 
 
 def restore_lstms(model: nn.Module) -> None:
     swapped: dict[Any, str | None] = {
-        module: lstm_copies.why_not_plain(module, SequenceParallelLSTM)
+        module: copies.why_not_plain(module, SequenceParallelLSTM)
         for module in model.modules()
         if hasattr(module, "replaces_lstm")
     }
     restored: dict[nn.Module, nn.Module] = {}
-    copies: dict[Tensor, Tensor] = {}
+    made: dict[Tensor, Tensor] = {}
     for ours, why in _with_shared_weights(model, swapped).items():
         if why is None:
             restored[ours] = ours.to_lstm()
-            lstm_copies.tie_as(ours, restored[ours], copies)
+            copies.tie_as(ours, restored[ours], made)
         else:
             warn_once(f"an LSTM stays sharded, since {why}")
     _replace(model, restored)
@@ -61,11 +61,11 @@ def _with_shared_weights(model: nn.Module, reasons: dict[Any, str | None]) -> di
     for prefix, module in model.named_modules() if reasons else ():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
-                holders[lstm_copies.address(tensor)].append((module, prefix, name, tensor))
+                holders[copies.address(tensor)].append((module, prefix, name, tensor))
 
     def why_bound(lstm: nn.Module) -> str | None:
         for name, weight in lstm.named_parameters(remove_duplicate=False):
-            for module, prefix, other, tensor in holders[lstm_copies.address(weight)]:
+            for module, prefix, other, tensor in holders[copies.address(weight)]:
                 is_cut_alike = name.startswith("weight_hr") == other.startswith("weight_hr")
                 if reasons.get(module, "stays") or tensor is not weight or not is_cut_alike:
                     return f"its {name} is shared with {f'{prefix}.{other}'.lstrip('.')}"

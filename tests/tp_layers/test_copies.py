@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from tp_layers import SequenceParallelLSTM
+from tp_layers import ColumnParallelLinear, SequenceParallelLSTM
 from tp_layers.kernels import FallbackWarning
 from tp_layers.models import patch_model, unpatch_model
 
@@ -127,3 +127,16 @@ def test_a_hook_added_after_the_patch_is_not_lost_by_unpatching():
     with pytest.warns(FallbackWarning, match="stays sharded, since it has a forward hook"):
         unpatch_model(model)
     assert model["lstm"] is hooked
+
+
+def test_from_linear_says_what_it_leaves_behind():
+    for change, reason in [
+        (lambda linear: linear.register_forward_hook(doubled), "forward hook"),
+        (lambda linear: prune.l1_unstructured(linear, "weight", 0.5), "pruning"),
+        (parametrizations.weight_norm, "parametrization"),
+    ]:
+        change(linear := nn.Linear(4, 4))
+        with pytest.warns(UserWarning, match=reason):
+            assert torch.equal(ColumnParallelLinear.from_linear(linear).weight, linear.weight)
+    with warnings.catch_warnings(action="error"):
+        ColumnParallelLinear.from_linear(nn.Linear(4, 4, bias=False))

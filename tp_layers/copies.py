@@ -1,4 +1,4 @@
-"""What must survive when an LSTM's weights are copied into another module, or else forbid it."""
+"""What must survive when a module's weights are copied into another module, or else forbid it."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -24,30 +24,32 @@ _HOOKS = {
 _METHODS = ("forward", "__call__", "_call_impl", "permute_hidden", "_update_flat_weights")
 
 
-def why_not_plain(lstm: Any, kind: type[nn.Module] = nn.LSTM) -> str | None:
+def why_not_plain(module: Any, kind: type[nn.Module] = nn.LSTM) -> str | None:
     """What this module of that `kind` has besides its options and weights."""
-    if not isinstance(lstm, kind):
-        return f"it is a {type(lstm).__name__}, and not an {kind.__name__}"
-    names = _weight_names(lstm)
+    if not isinstance(module, kind):
+        return f"it is a {type(module).__name__}, and not an {kind.__name__}"
+    names = _weight_names(module)
     for name in names:
-        if parametrize.is_parametrized(lstm, name):
+        if parametrize.is_parametrized(module, name):
             return f"its {name} has a parametrization"
-        if (parameter := lstm._parameters.get(name)) is None:
+        if (parameter := module._parameters.get(name)) is None:
             return f"its {name} is computed, as by pruning, weight_norm or spectral_norm"
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             return f"its {name} has a gradient hook"
     for name in _METHODS:
-        if name in vars(lstm) or getattr(type(lstm), name, None) is not getattr(kind, name, None):
-            return f"this {type(lstm).__name__} has its own {name}"
+        if name in vars(module) or getattr(type(module), name, None) is not getattr(
+            kind, name, None
+        ):
+            return f"this {type(module).__name__} has its own {name}"
     for attribute, hook in _HOOKS.items():
-        if getattr(lstm, attribute):
+        if getattr(module, attribute):
             return f"it has {hook}"
-    if others := sorted({*lstm._parameters, *lstm._buffers, *lstm._modules} - {*names}):
+    if others := sorted({*module._parameters, *module._buffers, *module._modules} - {*names}):
         return f"it holds {others[0]} besides its weights"
     first_at: dict[int, str] = {}
     for name in names:
-        first = first_at.setdefault(address(getattr(lstm, name)), name)
-        if getattr(lstm, first) is not getattr(lstm, name):
+        first = first_at.setdefault(address(getattr(module, name)), name)
+        if getattr(module, first) is not getattr(module, name):
             return f"its {first} and {name} are two parameters in the same memory"
     return None
 
@@ -58,10 +60,12 @@ def address(tensor: Tensor) -> int:
     return tensor.data_ptr() if is_dense and not tensor.is_meta and tensor.numel() else -id(tensor)
 
 
-def _weight_names(lstm: Any) -> list[str]:
-    if isinstance(lstm, ShardedModule):
-        return list(lstm.shardings)
-    return list(lstm._flat_weights_names)
+def _weight_names(module: Any) -> list[str]:
+    if isinstance(module, ShardedModule):
+        return list(module.shardings)
+    if isinstance(module, nn.Linear):
+        return ["weight"] if module.bias is None else ["weight", "bias"]
+    return list(module._flat_weights_names)
 
 
 def tie_as(source: ShardedModule, copy: nn.Module, copies: dict[Tensor, Tensor]) -> None:
