@@ -48,9 +48,9 @@ test-install:
 simulate: $(READY)
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests/support $(BIN)/python -P -m simulator
 
-# The soak at 100,000 calls, 100 kills of a training run, and every variant of the Triton kernels.
+# The soak at 100,000 calls, 100 kills of a training run, and the slow variants of other tests.
 stress: $(READY) $(VENV)/triton/.ready
-	$(BIN)/pytest --stress -k 'soak or kills or triton'
+	$(BIN)/pytest --stress -k 'soak or kills or triton or compile or verify'
 
 sanitize: $(READY)
 	scripts/sanitize.sh $(BIN)/python

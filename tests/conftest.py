@@ -13,9 +13,16 @@ for name in [name for name in os.environ if name.startswith("TP_LAYERS_")]:
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--stress", action="store_true", help="run the soak and the kills at full size"
+        "--stress",
+        action="store_true",
+        help="run every variant, and the soak and kills at full size",
     )
     parser.addoption("--megatron-lm", type=Path, help="a Megatron-LM checkout, for pretrain_gpt.py")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("stress") and not item.config.getoption("--stress"):
+        pytest.skip("a slow variant, for --stress")
 
 
 @pytest.fixture

@@ -44,7 +44,8 @@ def why_not_plain(module: Any, kind: type[nn.Module] = nn.LSTM) -> str | None:
     for attribute, hook in _HOOKS.items():
         if getattr(module, attribute):
             return f"it has {hook}"
-    if others := sorted({*module._parameters, *module._buffers, *module._modules} - {*names}):
+    held = module._parameters | module._buffers | module._modules
+    if others := sorted(name for name in held.keys() - names if held[name] is not None):
         return f"it holds {others[0]} besides its weights"
     first_at: dict[int, str] = {}
     for name in names:

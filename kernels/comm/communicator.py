@@ -144,7 +144,7 @@ class Communicator:
             unready = BackendUnavailableError("it must run once before a graph is captured")
             return kind(self.p2p, device) if kind in (registry.STOCK, registry.ORACLE) else unready
         size = settings.workspace_bytes(device.type) / settings.MIB
-        options = f"workspace {size:g} MiB, timing {'on' if tuning.is_on(device) else 'off'}"
+        options = f"workspace {size:g} MiB, {_timing(device)}"
         self.p2p.compare(op, f"backend {kind.name} on {device.type}, {options}")
         try:
             if objection := self.p2p.first_objection(op, kind.why_unavailable()):
@@ -255,7 +255,7 @@ class Communicator:
     def _compare_codec(self, call: Call, device: torch.device) -> None:
         """Once, since a flag that only some ranks got would have them misread each other."""
         if call.op in COMPRESSIBLE and not self._codec_compared and not is_capturing(device):
-            self.p2p.compare(call.op, f"{call.op} with compress={call.compress}")
+            self.p2p.compare(call.op, f"{call.op} with compress={call.compress}, {_timing(device)}")
             self._codec_compared = True
 
     def _announce_refusal(self, reason: str, forced: str | None) -> None:
@@ -304,6 +304,10 @@ def _mark_forked() -> None:
 
 if hasattr(os, "register_at_fork"):  # cheaper than asking for the process's id at every call
     os.register_at_fork(after_in_child=_mark_forked)
+
+
+def _timing(device: torch.device) -> str:
+    return f"timing {'on' if tuning.is_on(device) else 'off'}"
 
 
 def _why_declined(backend: Backend, call: Call) -> str | None:

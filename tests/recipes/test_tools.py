@@ -21,10 +21,19 @@ from commands import SMALL, metrics, run, words
 ROOT = Path(__file__).parents[2]
 
 
-def test_verify_passes_and_explains_what_is_unavailable():
-    out = run("verify", ranks=2).ok()
+def test_verify_passes_and_explains_what_is_unavailable(stress):
+    """The backends have the same cases, so without --stress each takes a different quarter."""
+    prepare = """
+import itertools
+from tp_layers.recipes.verify import command
+run_cases, turns = command._run_cases, itertools.cycle([0, 1, 1, 2, 2, 3, 0])
+command._run_cases = lambda name, cases: run_cases(name, list(cases)[next(turns) :: 4])
+"""
+    out = run("verify", ranks=2, prepare=None if stress else prepare).ok()
     assert "cuda: unavailable (it is for cuda devices)" in out and "megatron-core" in out
-    assert len(re.findall(r": available; \d\d passed, 0 failed, 0 outside", out)) == 4
+    passed = re.findall(r"(.*): available; [1-9]\d* passed, 0 failed, 0 outside", out)
+    compressing = ("pipeline", "plain", "reference")
+    assert passed == ["shm", *(name + kind for name in compressing for kind in ("", " with int8"))]
 
 
 def test_verify_does_not_take_zero_for_a_small_gradient():

@@ -1,4 +1,3 @@
-import itertools
 import warnings
 from collections import Counter
 from unittest import mock
@@ -50,9 +49,11 @@ def results(call, model, x, *arguments):
 @pytest.mark.parametrize(
     "kind, checkpointed",
     [
-        *itertools.product(["mlp", "mlp without sp", "uneven mlp", "units"], [False, True]),
-        ("batch", True),
-        ("sequence", False),
+        *((kind, True) for kind in ("mlp", "uneven mlp", "units", "batch")),
+        *((kind, False) for kind in ("mlp", "mlp without sp", "sequence")),
+        pytest.param("mlp without sp", True, marks=pytest.mark.stress),
+        pytest.param("uneven mlp", False, marks=pytest.mark.stress),
+        pytest.param("units", False, marks=pytest.mark.stress),
     ],
 )
 @on_ranks(2)
@@ -87,7 +88,7 @@ def test_changing_lengths_compile_at_most_twice_and_stay_fused(kind, checkpointe
 
 
 @on_ranks(2)
-def test_inductor():
+def test_inductor(stress):
     torch.compiler.reset()
 
     def compiled(model, *arguments):
@@ -95,8 +96,8 @@ def test_inductor():
 
     check_mlp(EXACT, (6, 2, 4), 5, call=compiled, keep_gathered=True)
     check_mlp(EXACT, (7, 2, 4), 5, call=compiled)  # the ranks exchange their lengths
-    check_lstm(EXACT, 5, 2, 3, 4, [5, 2], call=compiled, route="units")
-    check_lstm(EXACT, 5, 2, 3, 4, [5, 2], call=compiled)
+    for route in ROUTES if stress else ["batch"]:
+        check_lstm(EXACT, 5, 2, 3, 4, [5, 2], call=compiled, route=route)
 
 
 @on_ranks(2)

@@ -10,7 +10,7 @@ import pytest
 from tp_layers.models import add_arguments
 from tp_layers.models.megatron import flags
 
-from commands import COMMAND, free_port, words
+from commands import COMMAND, free_port, run, words
 from megatron_models import on_cpu_only
 
 
@@ -109,7 +109,9 @@ def test_an_unchanged_script_with_and_without_the_flag(tmp_path):
     (tmp_path / "beside.py").write_text(
         "import torch\ndef ones(): return torch.ones(1, device='cuda')"
     )
-    stock, fused = launch(script, "--steps 2"), launch(script, "--use-coc --steps 2")
+    keep_our_path = "import sys; sys.path.insert(0, '')"  # `run` replaces the first entry
+    stock = run("run", script, "--steps 2", ranks=2, prepare=keep_our_path).ok()
+    fused = launch(script, "--use-coc --steps 2")
     (loss,) = set(re.findall(r"loss (\S+) fused False;", stock))
     assert fused.count(f"loss {loss} fused True;") == 2
     assert fused.count("runs on the CPU") == fused.count("on backend shm, 9 layers fused") == 1

@@ -104,7 +104,7 @@ def test_a_pair_of_floats_is_refused(prefix):
         ("[" * 100_000, "nested too deeply"),
         ("[]", "must hold a JSON object"),
         ('{"format": 3}', "has format 3"),
-        ('{"format": [1]}', r"has format \[1\]"),
+        ('{"format": [1]}', "format must be a whole number"),
         ('{"format": 1, "tokens": 2}', "has no 'tokenizer'"),
         ('{"format": 1, "tokens": 2, "tokenizer": {}}', "tokenizer must be of type str"),
         ('{"format": 1, "tokens": 3, "tokenizer": ""}', "it has 2 tokens, and had 3"),
