@@ -9,10 +9,15 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.comm.call import Call
+from tp_layers.kernels.comm.call import COMPRESSIBLE, Call
 from tp_layers.kernels.comm.capture import is_capturing
 from tp_layers.kernels.compute import int8
 from tp_layers.kernels.errors import warn_once
+
+
+def applies(op: str, dtype: torch.dtype, width: int) -> bool:
+    """Packing would lengthen a very narrow row."""
+    return op in COMPRESSIBLE and int8.packed_width(width) < width * dtype.itemsize
 
 
 def on_the_wire(call: Call) -> Call:

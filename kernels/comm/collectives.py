@@ -23,6 +23,8 @@ from tp_layers.kernels.comm.schedule import split_sizes
 
 Pending = Callable[[], Tensor]
 
+_TINY_BYTES = 256 << 10  # these take less time than starting a second collective
+
 # torch 2.13 renamed both, and warns about the old names.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -118,7 +120,7 @@ def _sum_among(
 
 
 def _all_reduce_packed(p2p: PointToPoint, call: Call, terms: Tensor, at_once: bool) -> Pending:
-    if p2p.size == 2 or len(terms) < SMALL_ROWS:
+    if p2p.size == 2 or (len(terms) < SMALL_ROWS and p2p.size * terms.numel() <= _TINY_BYTES):
         # One journey: every rank adds all terms, its own rounded too, in the same order.
         whole = codec.on_the_wire(call)._replace(splits=(len(terms),) * p2p.size)
         packed = codec.new_packed(terms, p2p.size, len(terms))

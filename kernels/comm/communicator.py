@@ -74,6 +74,7 @@ class Communicator:
         work: Work[_Result],
         features: int = 0,
         rehearsal: Callable[[], Work[object]] | None = None,
+        compress: str | None = None,  # the setting, even if this call is too narrow for it
     ) -> _Result:
         """Chooses the backend for `call`, and returns work(backend, call).
 
@@ -98,7 +99,7 @@ class Communicator:
                     self._tell_first_choice(type(choice.backend), call, device, forced)
                 else:
                     choice = self._choose(
-                        call, device, forced, features, rehearsal or (lambda: work)
+                        call, device, forced, features, rehearsal or (lambda: work), compress
                     )
                     if not is_capturing(device):  # afterwards, this size can still be timed
                         self._remember(key, choice)
@@ -180,12 +181,13 @@ class Communicator:
         forced: str | None,
         features: int,
         rehearsal: Callable[[], Work[object]],
+        compress: str | None,
     ) -> _Choice:
         """By timing where that is on, and else by rule."""
         name = None if forced else tuning.size_class(call, device, features)
         if name is not None and (name, device) not in self._timed and not is_capturing(device):
             self._tell_first_choice(registry.STOCK, call, device, forced)
-            self._compare_codec(call, device)
+            self._compare_codec(call, device, compress)
             candidates, work = self._candidates(call, device), rehearsal()
             self._timed[name, device] = tuning.choose(
                 self.p2p,
@@ -206,7 +208,7 @@ class Communicator:
         self._tell_first_choice(likely, call, device, forced)
         backend = self._first_able(call, device, forced)
         if type(backend).compare is Backend.compare:  # else it compares every call itself
-            self._compare_codec(call, device)
+            self._compare_codec(call, device, compress)
         return _Choice.of(backend, call)
 
     def _candidates(self, call: Call, device: torch.device) -> list[tuning.Candidate]:
@@ -252,10 +254,10 @@ class Communicator:
         if first is not None and chosen is not type(first) and chosen.watched:
             first.compare(call.op, f"{call} on backend {forced or 'auto'}, not {first.name}")
 
-    def _compare_codec(self, call: Call, device: torch.device) -> None:
+    def _compare_codec(self, call: Call, device: torch.device, compress: str | None) -> None:
         """Once, since a flag that only some ranks got would have them misread each other."""
         if call.op in COMPRESSIBLE and not self._codec_compared and not is_capturing(device):
-            self.p2p.compare(call.op, f"{call.op} with compress={call.compress}, {_timing(device)}")
+            self.p2p.compare(call.op, f"{call.op} with compress={compress}, {_timing(device)}")
             self._codec_compared = True
 
     def _announce_refusal(self, reason: str, forced: str | None) -> None:

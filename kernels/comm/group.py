@@ -17,10 +17,10 @@ from torch.distributed import ProcessGroup
 
 from tp_layers.kernels import framework, settings
 from tp_layers.kernels.backends.registry import backend_named
-from tp_layers.kernels.comm.call import COMPRESSIBLE, Call, Int8Call, Op
+from tp_layers.kernels.comm import codec
+from tp_layers.kernels.comm.call import Call, Int8Call, Op
 from tp_layers.kernels.comm.communicator import Communicator, Work
 from tp_layers.kernels.comm.schedule import split_sizes
-from tp_layers.kernels.compute.int8 import packed_width
 from tp_layers.kernels.errors import CommunicationError
 
 _Error = TypeVar("_Error", bound=Exception)
@@ -65,11 +65,10 @@ class Group:
                 backend_named(forced)
         except ValueError as error:
             raise self.refuse(error) from None
-        shrinks = compress and op in COMPRESSIBLE and packed_width(width) < width * like.itemsize
-        call = (Int8Call if shrinks else Call)(
-            op, like.dtype, tuple(splits), width, chunks, by_rank
-        )
-        return _entry(self.name)[1].run(call, like.device, forced, work, features, rehearsal)
+        kind = Int8Call if compress and codec.applies(op, like.dtype, width) else Call
+        call = kind(op, like.dtype, tuple(splits), width, chunks, by_rank)
+        communicator = _entry(self.name)[1]
+        return communicator.run(call, like.device, forced, work, features, rehearsal, compress)
 
     def refuse(self, error: _Error) -> _Error:
         """Tells the peers that this rank drops the coming call. Returns `error`, to be raised."""

@@ -84,6 +84,7 @@ def _suites(command: Bench, device: torch.device) -> dict[str, tuple[Any, tuple[
 
 def _bench_on_rank(command: Bench, device: torch.device) -> None:
     logging.getLogger("tp_layers").setLevel(logging.WARNING)
+    os.environ.pop("TP_LAYERS_COMPRESS", None)  # it would reach the baselines too
     if command.backend:
         os.environ["TP_LAYERS_BACKEND"] = command.backend
     if command.coc_parallel_num:

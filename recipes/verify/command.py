@@ -35,6 +35,9 @@ def verify(command: Verify) -> int:
     # TF32 keeps 10 bits of an fp32 factor, and NVIDIA's containers force it on. The ranks inherit
     # these, which must be set before CUDA starts.
     os.environ.update(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="0", NVIDIA_TF32_OVERRIDE="0")
+    os.environ.pop(
+        "TP_LAYERS_COMPRESS", None
+    )  # most cases must be exact, and the others ask for it
     job = functools.partial(_verify_on_rank, command.backend, command.coc_compress != "off")
     ranks = default_ranks(command.device)
     if best_device_type() == "cuda":  # one GPU serves two ranks too

@@ -24,8 +24,9 @@ ROOT = Path(__file__).parents[2]
 def test_verify_passes_and_explains_what_is_unavailable(stress):
     """The backends have the same cases, so without --stress each takes a different quarter."""
     prepare = """
-import itertools
+import itertools, os
 from tp_layers.recipes.verify import command
+os.environ["TP_LAYERS_COMPRESS"] = "int8"  # a job's setting must not reach the exact cases
 run_cases, turns = command._run_cases, itertools.cycle([0, 1, 1, 2, 2, 3, 0])
 command._run_cases = lambda name, cases: run_cases(name, list(cases)[next(turns) :: 4])
 """

@@ -167,8 +167,9 @@ class PipelineBackend(AsyncTransport):
         whole: Tensor,
         shard: Tensor | None,  # None: this rank's rows are in `whole` already
         depth: int = UNLIMITED,
+        travels: Tensor | None = None,  # from `_travelling`, if several gathers share it
     ) -> Gather:
-        travels = codec.new_packed(whole, len(whole)) if call.compress else whole
+        travels = _travelling(call, whole) if travels is None else travels
 
         def place(index: int, owner: int) -> Tensor:
             return rounds[index][owner].in_whole(travels)
@@ -200,8 +201,8 @@ class PipelineBackend(AsyncTransport):
         """
         # Only what is still in flight can hide behind `meanwhile`, so then all rounds may be.
         room = self.workspace_bytes if meanwhile is None or share else UNLIMITED << 20
-        travelling = self._on_the_wire(call) if call.compress else call
-        rounds, buffers = self._plan(travelling, self._slots.count, 2 * self.p2p.size, room)
+        sent = self._on_the_wire(call) if call.compress else call
+        rounds, buffers = self._plan(sent, self._slots.count, 2 * self.p2p.size, room)
         start: Any = functools.partial(PackedReduction, out) if call.compress else Reduction
         # Sums must finish early if their second journey is to be hidden too.
         ring = min(2, len(buffers)) if share else len(buffers)
@@ -210,6 +211,7 @@ class PipelineBackend(AsyncTransport):
             produce = copying_from(whole)
         in_flight: deque[tuple[Reduction, Round]] = deque()
         shared: list[Gather] = []
+        sums = _travelling(call, out) if share else None
 
         def finish_oldest() -> None:
             reduction, spans = in_flight.popleft()
@@ -217,7 +219,7 @@ class PipelineBackend(AsyncTransport):
             own = reduction.own
             reduction.finish(own.in_whole(out) if share else own.in_shard(out), bias)
             if share:
-                shared.append(self._start_into(call, [spans], out, None))
+                shared.append(self._start_into(call, [spans], out, None, travels=sums))
 
         for index, spans in enumerate(rounds):
             if len(in_flight) == ring:
@@ -262,3 +264,8 @@ class PipelineBackend(AsyncTransport):
 
     def _is_thin(self, call: Call, rounds: Sequence[Round]) -> bool:
         return len(rounds) == 1 and max(call.splits) < self._sizes.thin_rows and not call.by_rank
+
+
+def _travelling(call: Call, whole: Tensor) -> Tensor:
+    """Where the rows of `whole` leave from and arrive."""
+    return codec.new_packed(whole, len(whole)) if call.compress else whole

@@ -1,5 +1,8 @@
 """compute/int8.py's `pack` and `unpack` as one pass each. The tensor cores do the rotation."""
 
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -103,13 +106,21 @@ def unpack_kernel(
 
 def pack(values: Tensor, packed: Tensor) -> None:
     grid, sizes = _tiling(values)
-    pack_kernel[grid](values, packed, *sizes, M=_BLOCKS, N=BLOCK)
+    with _device_of(values):
+        pack_kernel[grid](values, packed, *sizes, M=_BLOCKS, N=BLOCK)
 
 
 def unpack(terms: Tensor, out: Tensor, own: Tensor | None, bias: Tensor | None) -> None:
     grid, sizes = _tiling(out)
     operands = terms, len(terms), terms.stride(0), own, bias, out
-    unpack_kernel[grid](*operands, *sizes, largest_value(out.dtype), M=_BLOCKS, N=BLOCK)
+    with _device_of(out):
+        unpack_kernel[grid](*operands, *sizes, largest_value(out.dtype), M=_BLOCKS, N=BLOCK)
+
+
+def _device_of(tensor: Tensor) -> AbstractContextManager[None]:
+    """Triton launches on the current device, where torch's kernels follow their operands."""
+    is_current = not tensor.is_cuda or torch.cuda.current_device() == tensor.device.index
+    return nullcontext() if is_current else torch.cuda.device(tensor.device)
 
 
 def _tiling(values: Tensor) -> tuple[tuple[int], tuple[int, int, int]]:

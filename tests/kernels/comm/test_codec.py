@@ -113,6 +113,9 @@ def test_what_stays_exact():
 def test_ranks_that_disagree_all_get_an_error_and_go_on(backend):
     at, rank = INT8._replace(backend=backend), dist.get_rank()
     gather_sequence(torch.ones(2, 2))  # the group is in use already
+    if backend != "shm":  # which compares every call, and so needs no early warning
+        with pytest.raises(RankMismatchError, match="compress=int8"):
+            check_op(at._replace(compress="int8" if rank else None), OPS[0], [2, 2], 4, [4, 4])
     for op in OPS:
         with pytest.raises(RankMismatchError, match="compress=int8"):
             check_compressed_op(at._replace(compress="int8" if rank else None), op, [9, 9], 128)
