@@ -31,7 +31,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log")
     axes.set(xlim=(min(drawn) / 1.1, max(drawn) * 1.1), ylim=(len(rows) - 0.5, -0.5))
-    near = [0.8, 0.9, 1.1, 1.25, 1.5, 3] if max(drawn) / min(drawn) < 6 else []
+    near = [0.6, 0.8, 1.25, 1.5, 3] if max(drawn) / min(drawn) < 6 else []
     axes.xaxis.set_major_locator(FixedLocator(sorted([*near, *(2.0**n for n in range(-5, 9))])))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter("{x:g}×")
