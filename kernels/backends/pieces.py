@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.compute.gemm import Weight
 
 Consumer = Callable[[Tensor, int], None]  # reads the piece
@@ -24,6 +25,14 @@ def rows_like(whole: Tensor, piece: Tensor, start: int) -> Tensor:
     """The rows of `whole` that correspond to `piece`."""
     rows = piece.shape[0]
     return whole if rows == whole.shape[0] else whole[start : start + rows]
+
+
+def visit(call: Call, whole: Tensor, callback: Consumer | Producer) -> None:
+    """As one piece, unless the call wants one for each rank."""
+    start = 0
+    for piece in whole.split(list(call.splits)) if call.by_rank else [whole]:
+        callback(piece, start)
+        start += piece.shape[0]
 
 
 def copying_into(whole: Tensor) -> Consumer:

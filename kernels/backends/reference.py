@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tp_layers.kernels.backends.pieces import Consumer, Producer
+from tp_layers.kernels.backends.pieces import Consumer, Producer, visit
 from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm import collectives
 from tp_layers.kernels.comm.call import Call
@@ -18,7 +18,7 @@ class ReferenceBackend(Transport):
     compresses = True
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:
-        _visit(call, self._gathered(call, shard), consume)
+        visit(call, self._gathered(call, shard), consume)
 
     def reduce_scatter(
         self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None
@@ -26,13 +26,13 @@ class ReferenceBackend(Transport):
         if self.p2p.size == 1:
             produce(out, 0)
         else:
-            _visit(call, terms := out.new_empty(sum(call.splits), call.width), produce)
+            visit(call, terms := out.new_empty(sum(call.splits), call.width), produce)
             collectives.reduce_scatter(self.p2p, call, terms, out, at_once=True)()
         if bias is not None:
             out += bias
 
     def all_reduce(self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None) -> None:
-        _visit(call, out, produce)
+        visit(call, out, produce)
         if self.p2p.size > 1:
             collectives.all_reduce(self.p2p, call, out, at_once=True)()
         if bias is not None:
@@ -51,11 +51,3 @@ class ReferenceBackend(Transport):
             return shard
         whole = shard.new_empty(sum(call.splits), call.width)
         return collectives.all_gather(self.p2p, call, shard, whole, at_once=True)()
-
-
-def _visit(call: Call, whole: Tensor, callback: Consumer | Producer) -> None:
-    """As one piece, unless the call wants one for each rank."""
-    start = 0
-    for piece in whole.split(list(call.splits)) if call.by_rank else [whole]:
-        callback(piece, start)
-        start += piece.shape[0]

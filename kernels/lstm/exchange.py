@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tp_layers.kernels import settings
-from tp_layers.kernels.backends.pieces import Consumer, Producer
+from tp_layers.kernels.backends.pieces import Consumer, Producer, visit
 from tp_layers.kernels.backends.pipeline.backend import PipelineBackend
 from tp_layers.kernels.backends.plain import PlainBackend
 from tp_layers.kernels.backends.reference import ReferenceBackend
@@ -82,10 +82,10 @@ class Collectives(Exchange):
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> Wait:
         whole = shard.new_empty(sum(call.splits), call.width)
         arrived = collectives.all_gather(self.p2p, call, shard, whole)
-        return lambda: _visit(call, arrived(), consume)
+        return lambda: visit(call, arrived(), consume)
 
     def reduce_scatter(self, call: Call, produce: Producer, out: Tensor) -> Wait:
-        _visit(call, terms := out.new_empty(sum(call.splits), call.width), produce)
+        visit(call, terms := out.new_empty(sum(call.splits), call.width), produce)
         summed = collectives.reduce_scatter(self.p2p, call, terms, out)
 
         def wait() -> None:
@@ -183,9 +183,3 @@ def exchanging(
 
 def _starts(splits: Sequence[int]) -> list[int]:
     return [0, *accumulate(splits[:-1])]
-
-
-def _visit(call: Call, whole: Tensor, callback: Consumer | Producer) -> None:
-    pieces = whole.split(list(call.splits)) if call.by_rank else [whole]
-    for piece, start in zip(pieces, _starts(call.splits), strict=False):
-        callback(piece, start)
