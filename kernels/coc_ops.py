@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from tp_layers.kernels import ops
-from tp_layers.kernels.comm.group import Group, group_for_call
+from tp_layers.kernels.runtime.group import Group, group_for_call
 from tp_layers.kernels.validation import (
     check_first,
     check_output,

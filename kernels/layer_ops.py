@@ -3,7 +3,7 @@
 As in `ops.py`, matrices are 2-D and nothing is checked. A weight is [out, in]. `splits` gives each
 rank's rows, or is None without sequence parallelism. The ops return new tensors, and write only
 the weight gradient, to which they add if `accumulate` is set. `features` is the whole size of the
-weight's sharded dimension, or 0 if it is unknown; it only tells layers apart for `comm/tuning.py`.
+weight's sharded dimension, or 0 if it is unknown; it only tells layers apart when tuning.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +13,12 @@ from torch import Size, Tensor
 
 from tp_layers.kernels.backends.pieces import rows_like
 from tp_layers.kernels.comm.call import Call, Op
-from tp_layers.kernels.comm.communicator import Work
-from tp_layers.kernels.comm.group import Group, group_named
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.kernels.custom_op import custom_op
 from tp_layers.kernels.ops import matmul_flops
+from tp_layers.kernels.runtime.communicator import Work
+from tp_layers.kernels.runtime.group import Group, group_named
 
 
 def _like_column_forward(

@@ -10,13 +10,13 @@ from torch import Size, Tensor
 
 from tp_layers.kernels.backends.pieces import copying_from, copying_into
 from tp_layers.kernels.comm.call import Op
-from tp_layers.kernels.comm.group import group_named
 from tp_layers.kernels.compute import gemm
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.quantized import QuantizedWeight
 from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.kernels.custom_op import custom_op
 from tp_layers.kernels.lstm.columns import Columns
+from tp_layers.kernels.runtime.group import group_named
 
 
 def matmul_flops(rows: Size, weight: Size, *_: object) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.comm.group import Group
-from tp_layers.kernels.comm.schedule import ceil_div
+from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.kernels.compute.gemm import LOW_PRECISION
+from tp_layers.kernels.runtime.group import Group
 
 DTYPES = (*LOW_PRECISION, torch.float32, torch.float64)
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels import layer_ops, ops
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 
 
 class GradientSink(Protocol):

@@ -10,7 +10,7 @@ from torch import Tensor
 from tp_layers.autograd import as_rows, first_order_only
 from tp_layers.groups import Ranks, group_of
 from tp_layers.kernels import ops
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 
 
 def split_sequence(input: Tensor, *, group: Ranks = None, sequence_dim: int = 0) -> Tensor:

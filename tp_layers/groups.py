@@ -4,8 +4,8 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_layers.kernels.comm import group as kernels
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime import group as kernels
+from tp_layers.kernels.runtime.group import Group
 
 Ranks = ProcessGroup | DeviceMesh | None
 
@@ -36,4 +36,4 @@ def members(group: Group) -> set[int]:
     """The global ranks of a group with peers, and none for a process by itself."""
     if group.size == 1:
         return set()
-    return set(dist.get_process_group_ranks(group.communicator.p2p.group))
+    return set(dist.get_process_group_ranks(group.communicator.wire.group))

@@ -12,7 +12,7 @@ from tp_layers.collectives import gather_rows
 from tp_layers.groups import members
 from tp_layers.kernels import settings
 from tp_layers.kernels.comm.capture import is_capturing
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 
 
 class RankState(Tensor):

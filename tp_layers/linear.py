@@ -13,7 +13,7 @@ from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_features, replicated, split_features
 from tp_layers.copies import why_not_plain
 from tp_layers.groups import Ranks, group_of
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 from tp_layers.module import ShardedModule
 from tp_layers.sharding import Sharding
 

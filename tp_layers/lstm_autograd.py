@@ -12,12 +12,12 @@ from torch import Tensor
 from tp_layers.autograd import as_rows, first_order_only
 from tp_layers.collectives import gather_columns, gather_rows, own_columns, own_rows
 from tp_layers.kernels import ops
-from tp_layers.kernels.comm.group import Group, group_named
 from tp_layers.kernels.compute.gemm import accumulation_dtype
 from tp_layers.kernels.lstm import gathered_ops, recurrence
 from tp_layers.kernels.lstm.cell import TORCH_ORDER, split_gates
 from tp_layers.kernels.lstm.gathered_ops import Options
 from tp_layers.kernels.lstm.time_loop import after, before
+from tp_layers.kernels.runtime.group import Group, group_named
 
 
 class Recurrence(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tp_layers import guards
 from tp_layers.kernels import framework
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 from tp_layers.sharding import Sharding
 
 _STATE_VERSION = 1

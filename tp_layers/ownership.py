@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tp_layers.groups import Ranks, group_of, members
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 from tp_layers.module import ShardedModule, living
 
 
@@ -77,7 +77,7 @@ def _common_group(modules: list[ShardedModule]) -> Group:
     groups = sorted({module.group for module in modules}, key=lambda group: -group.size)
     if len({frozenset(members(group)) for group in groups if group.size > 1}) > 1:
         raise ValueError("these layers are sharded over different ranks: pass each group's apart")
-    return group_of(groups[0].communicator.p2p.group if groups else None)
+    return group_of(groups[0].communicator.wire.group if groups else None)
 
 
 def _mesh_members(parameter: Tensor) -> set[int]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tp_layers.collectives import gather_rows
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 
 
 class Sharding(NamedTuple):

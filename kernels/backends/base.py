@@ -11,7 +11,7 @@ from tp_layers.kernels import settings
 from tp_layers.kernels.backends.pieces import Consumer, copying_into, rows_like
 from tp_layers.kernels.comm import collectives
 from tp_layers.kernels.comm.call import LINEAR_OPS, Call, Op
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
 
@@ -32,10 +32,9 @@ class Backend(ABC):
     compresses: ClassVar[bool] = False  # False: it takes no call with `compress`
     watched: ClassVar[bool] = True  # False: no other backend's `compare` sees its calls
 
-    def __init__(self, wire: PointToPoint, device: torch.device) -> None:
+    def __init__(self, wire: Wire, device: torch.device) -> None:
         """May raise BackendUnavailableError, provided that it does so on all ranks."""
-        self.p2p, self.device = wire, device
-        self.wire = wire  # the name by which other packages' backends know it
+        self.wire, self.device = wire, device
         self.failed_ops: dict[str, str] = {}  # those that failed the self-check, and how
         self.workspace_bytes = settings.workspace_bytes(device.type)
 
@@ -165,8 +164,8 @@ class Backend(ABC):
 
     def _start_gather(self, call: Call, shard: Tensor) -> collectives.Pending:
         whole = shard.new_empty(sum(call.splits), call.width)
-        return collectives.all_gather(self.p2p, call, shard, whole)
+        return collectives.all_gather(self.wire, call, shard, whole)
 
     def _new_sum(self, call: Call, like: Tensor) -> Tensor:
         scatters = call.op == Op.MATMUL_REDUCE_SCATTER
-        return like.new_empty(call.splits[self.p2p.rank] if scatters else len(like), call.width)
+        return like.new_empty(call.splits[self.wire.rank] if scatters else len(like), call.width)

@@ -27,7 +27,7 @@ from tp_layers.kernels.backends.vendor.base import why_not_even
 from tp_layers.kernels.backends.vendor.cuda import require_peer_access, why_no_cuda
 from tp_layers.kernels.comm.call import GATHERING_MATMULS, Call, Op
 from tp_layers.kernels.comm.capture import is_capturing
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient, sum_terms
 from tp_layers.kernels.errors import BackendUnavailableError
@@ -55,11 +55,11 @@ class PeerBackend(Backend):
         Op.COLUMN_BACKWARD_KEPT,
     )
 
-    def __init__(self, p2p: PointToPoint, device: torch.device) -> None:
-        super().__init__(p2p, device)
-        require_peer_access(p2p, device)
+    def __init__(self, wire: Wire, device: torch.device) -> None:
+        super().__init__(wire, device)
+        require_peer_access(wire, device)
         self._side = torch.cuda.Stream(device)
-        self._timeout_ms = min(int(1000 * p2p.timeout()), 2**31 - 1)  # then a barrier traps
+        self._timeout_ms = min(int(1000 * wire.timeout()), 2**31 - 1)  # then a barrier traps
         self._reserved = 0
         self._workspaces: list[tuple[Tensor, Any]] = []  # outgrown ones too, for captured graphs
         self._boxes: dict[tuple[int, int, torch.dtype], _Boxes] = {}
@@ -79,7 +79,7 @@ class PeerBackend(Backend):
         """Here `chunks` is how many ranks' rows go into one GEMM."""
         if call.op == Op.COLUMN_BACKWARD:
             return (None,)
-        return [None, *(n for n in (2, 4) if n < self.p2p.size and self.p2p.size % n == 0)]
+        return [None, *(n for n in (2, 4) if n < self.wire.size and self.wire.size % n == 0)]
 
     def all_gather_matmul(
         self,
@@ -155,10 +155,10 @@ class PeerBackend(Backend):
     ) -> Tensor:
         """Returns the gathered rows, which include this rank's own only with `keep`."""
         main, boxes, rows = torch.cuda.current_stream(), self._boxes_for(call), len(shard)
-        whole, own = shard.new_empty(len(out), call.width), self.p2p.rank
+        whole, own = shard.new_empty(len(out), call.width), self.wire.rank
         self._side.wait_event(self._publish(boxes, shard))
         weight.multiply(shard, out[own * rows : (own + 1) * rows], bias)
-        for ranks in _batches(own, self.p2p.size, call.chunks or 1):
+        for ranks in _batches(own, self.wire.size, call.chunks or 1):
             with self._side:
                 self._pull(boxes, whole, ranks)
             main.wait_stream(self._side)
@@ -181,7 +181,7 @@ class PeerBackend(Backend):
         meanwhile: Callable[[], None],
     ) -> None:
         main, boxes, rows = torch.cuda.current_stream(), self._boxes_for(call), len(out)
-        terms, own = out.new_empty(len(input), call.width), self.p2p.rank
+        terms, own = out.new_empty(len(input), call.width), self.wire.rank
         self._side.wait_stream(main)
         with self._side:
             self._barrier(_SIDE_CHANNEL)
@@ -192,7 +192,7 @@ class PeerBackend(Backend):
                 self._push(boxes, terms, ranks)
 
         previous = None
-        for ranks in _batches(own, self.p2p.size, call.chunks or 1)[::-1]:
+        for ranks in _batches(own, self.wire.size, call.chunks or 1)[::-1]:
             span = slice(min(ranks) * rows, (max(ranks) + 1) * rows)
             weight.multiply(input[span], terms[span])
             if previous is not None:
@@ -209,11 +209,11 @@ class PeerBackend(Backend):
 
     @property
     def _everyone(self) -> list[int]:
-        return [*self.p2p.peers, self.p2p.rank]
+        return [*self.wire.peers, self.wire.rank]
 
     def _publish(self, boxes: _Boxes, shard: Tensor) -> Any:
         """Returns the event after which every rank's outbox can be read."""
-        boxes.outboxes[self.p2p.rank].copy_(shard)
+        boxes.outboxes[self.wire.rank].copy_(shard)
         self._barrier(_MAIN_CHANNEL)
         return torch.cuda.current_stream().record_event()
 
@@ -231,7 +231,7 @@ class PeerBackend(Backend):
         self._workspaces[-1][1].barrier(channel, self._timeout_ms)
 
     def _bytes_needed(self, call: Call) -> int:
-        return (1 + self.p2p.size) * max(call.splits) * call.row_bytes
+        return (1 + self.wire.size) * max(call.splits) * call.row_bytes
 
     def _boxes_for(self, call: Call) -> _Boxes:
         if (boxes := self._boxes.get(key := (call.splits[0], call.width, call.dtype))) is not None:
@@ -240,7 +240,7 @@ class PeerBackend(Backend):
             self._grow(min(max(needed, 2 * self._reserved), self.workspace_bytes))
         if len(self._boxes) > 64:  # lengths that change at every call
             self._boxes.clear()
-        handle, size, own = self._workspaces[-1][1], self.p2p.size, self.p2p.rank
+        handle, size, own = self._workspaces[-1][1], self.wire.size, self.wire.rank
         with torch.inference_mode(False):  # they are cached, and must stay writable
             shape = (1 + size, call.splits[0], call.width)
             spaces = [handle.get_remote_tensor(rank, shape, call.dtype) for rank in range(size)]
@@ -251,7 +251,7 @@ class PeerBackend(Backend):
     def _grow(self, size: int) -> None:
         symmetric_memory: Any = importlib.import_module("torch.distributed._symmetric_memory")
         memory = symmetric_memory.empty(size, dtype=torch.uint8, device=self.device)
-        self._workspaces.append((memory, symmetric_memory.rendezvous(memory, self.p2p.group)))
+        self._workspaces.append((memory, symmetric_memory.rendezvous(memory, self.wire.group)))
         self._reserved = size
         self._boxes.clear()
 

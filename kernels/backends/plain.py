@@ -56,7 +56,7 @@ class PlainBackend(AsyncTransport, ReferenceBackend):
         # The sum over rows takes them in any order, and `input` is the narrower one to reorder.
         def reorder() -> None:
             nonlocal input
-            input = _swap_blocks(input, self.p2p.size, _chunks(call))
+            input = _swap_blocks(input, self.wire.size, _chunks(call))
 
         grad_input = input.new_empty(input.shape)
         gathered = self._gather_matmul(call, shard, weight, grad_input, None, reorder)
@@ -80,7 +80,7 @@ class PlainBackend(AsyncTransport, ReferenceBackend):
         out: Tensor,
         meanwhile: Callable[[], None] | None,
     ) -> None:
-        p2p, count = self.p2p, _chunks(call)
+        wire, count = self.wire, _chunks(call)
         if call.chunks is None and out.is_cpu and call.op == Op.MATMUL_ALL_REDUCE:
             count = 1 + (out.nbytes >= _HALVED_BYTES)
         at_once, pending = count == 1 and meanwhile is None, []
@@ -88,15 +88,15 @@ class PlainBackend(AsyncTransport, ReferenceBackend):
             chunks = zip(input.chunk(count), out.chunk(count), strict=True) if count > 1 else None
             for rows, terms in chunks or [(input, out)]:
                 weight.multiply(rows, terms)
-                pending.append(collectives.all_reduce(p2p, call, terms, at_once))
+                pending.append(collectives.all_reduce(wire, call, terms, at_once))
         elif count == 1:
             weight.multiply(input, terms := out.new_empty(len(input), call.width))
-            pending.append(collectives.reduce_scatter(p2p, call, terms, out, at_once))
+            pending.append(collectives.reduce_scatter(wire, call, terms, out, at_once))
         else:
-            inputs = input.unflatten(0, (p2p.size, count, -1)).unbind(1)
+            inputs = input.unflatten(0, (wire.size, count, -1)).unbind(1)
             for blocks, total in zip(inputs, out.chunk(count), strict=True):
-                weight.multiply_blocks(blocks, terms := out.new_empty(p2p.size, *total.shape))
-                pending.append(collectives.reduce_scatter(p2p, call, terms.flatten(0, 1), total))
+                weight.multiply_blocks(blocks, terms := out.new_empty(wire.size, *total.shape))
+                pending.append(collectives.reduce_scatter(wire, call, terms.flatten(0, 1), total))
         if meanwhile is not None:
             meanwhile()
         for wait in pending:
@@ -120,20 +120,20 @@ class PlainBackend(AsyncTransport, ReferenceBackend):
             return gathered
         gathered = shard.new_empty(len(out), call.width)
         chunks = list(zip(shard.chunk(count), gathered.chunk(count), strict=True))
-        outs = out.unflatten(0, (self.p2p.size, count, -1)).unbind(1)
-        following = collectives.all_gather(self.p2p, call, *chunks[0])
+        outs = out.unflatten(0, (self.wire.size, count, -1)).unbind(1)
+        following = collectives.all_gather(self.wire, call, *chunks[0])
         if while_first_travels is not None:
             while_first_travels()
         # Only one chunk ahead: with one hardware queue, kernels start in the order of their launch.
         for index in range(count):
             arrived = following
             if index + 1 < count:
-                following = collectives.all_gather(self.p2p, call, *chunks[index + 1])
-            weight.multiply_blocks(arrived().unflatten(0, (self.p2p.size, -1)), outs[index], bias)
+                following = collectives.all_gather(self.wire, call, *chunks[index + 1])
+            weight.multiply_blocks(arrived().unflatten(0, (self.wire.size, -1)), outs[index], bias)
         return gathered
 
     def _by_rank(self, call: Call, by_chunk: Tensor) -> Tensor:
-        return _swap_blocks(by_chunk, _chunks(call), self.p2p.size)
+        return _swap_blocks(by_chunk, _chunks(call), self.wire.size)
 
 
 def _chunks(call: Call) -> int:

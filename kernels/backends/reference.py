@@ -23,18 +23,18 @@ class ReferenceBackend(Transport):
     def reduce_scatter(
         self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None
     ) -> None:
-        if self.p2p.size == 1:
+        if self.wire.size == 1:
             produce(out, 0)
         else:
             visit(call, terms := out.new_empty(sum(call.splits), call.width), produce)
-            collectives.reduce_scatter(self.p2p, call, terms, out, at_once=True)()
+            collectives.reduce_scatter(self.wire, call, terms, out, at_once=True)()
         if bias is not None:
             out += bias
 
     def all_reduce(self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None) -> None:
         visit(call, out, produce)
-        if self.p2p.size > 1:
-            collectives.all_reduce(self.p2p, call, out, at_once=True)()
+        if self.wire.size > 1:
+            collectives.all_reduce(self.wire, call, out, at_once=True)()
         if bias is not None:
             out += bias
 
@@ -47,7 +47,7 @@ class ReferenceBackend(Transport):
         return grad_input
 
     def _gathered(self, call: Call, shard: Tensor) -> Tensor:
-        if self.p2p.size == 1:
+        if self.wire.size == 1:
             return shard
         whole = shard.new_empty(sum(call.splits), call.width)
-        return collectives.all_gather(self.p2p, call, shard, whole, at_once=True)()
+        return collectives.all_gather(self.wire, call, shard, whole, at_once=True)()

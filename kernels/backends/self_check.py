@@ -30,8 +30,8 @@ def self_check(backend: Backend) -> dict[str, str]:
     """
     failed: dict[str, str] = {}
     checked: set[str] = set()
-    p2p = backend.p2p
-    reference = ReferenceBackend(p2p, backend.device)
+    wire = backend.wire
+    reference = ReferenceBackend(wire, backend.device)
     # A backward pass needs a check of its own only if it is not made of the other ops.
     inherited = {
         vars(base).get(name) for base in (Backend, Transport) for name in _BACKWARDS.values()
@@ -41,7 +41,7 @@ def self_check(backend: Backend) -> dict[str, str]:
     ]
     ops = [op for op in (*MATMULS, *_MOVES, *passes) if op in backend.ops]
     for op, dtype in itertools.product(ops, (*LOW_PRECISION, torch.float32)):
-        call = Call(op, dtype, (_ROWS,) * p2p.size, _K if op in GATHERING_MATMULS else _N)
+        call = Call(op, dtype, (_ROWS,) * wire.size, _K if op in GATHERING_MATMULS else _N)
         needs_16_bits = op == Op.MATMUL_ALL_REDUCE_W8A16
         declined = any(backend.why_declined(part) for part in call.parts if part.op in backend.ops)
         if declined or (needs_16_bits and dtype not in LOW_PRECISION):
@@ -55,7 +55,7 @@ def self_check(backend: Backend) -> dict[str, str]:
             problem = None if agrees else f"its {op} differs from the reference"
         except Exception as error:
             problem = f"its {op} raised {error!r}"
-        if objection := p2p.first_objection(f"checking {backend.name}", problem):
+        if objection := wire.first_objection(f"checking {backend.name}", problem):
             if isinstance(backend, Transport):
                 raise SelfCheckError(objection)
             # The two gathering ops are one kernel, and a backward pass may use either.
@@ -68,7 +68,7 @@ def self_check(backend: Backend) -> dict[str, str]:
 
 
 def _run(backend: Backend, call: Call) -> list[Tensor]:
-    rank, rows = backend.p2p.rank, sum(call.splits)
+    rank, rows = backend.wire.rank, sum(call.splits)
     generator = torch.Generator().manual_seed(rank)
 
     def draw(*shape: int) -> Tensor:

@@ -68,10 +68,7 @@ class Call(NamedTuple):
     width: int  # of the matrix that travels: k when gathering, n when reducing
     chunks: int | None = None  # the pieces in each rank's rows, if they are not left to the backend
     by_rank: bool = False  # a piece holds one rank's rows, and equal shards are cut alike
-
-    @property
-    def compress(self) -> str | None:
-        return None
+    compress: str | None = None  # "int8": the matrix travels in 8 bits
 
     @property
     def row_bytes(self) -> int:
@@ -89,7 +86,7 @@ class Call(NamedTuple):
     @property
     def parts(self) -> list["Call"]:
         """The collectives of a backward pass, the input gradient's first. Any other call itself."""
-        return [type(self)(op, *self[1:]) for op in _PARTS.get(self.op, (self.op,))]
+        return [self._replace(op=op) for op in _PARTS.get(self.op, (self.op,))]
 
     def __str__(self) -> str:
         splits = str(list(self.splits))
@@ -98,20 +95,3 @@ class Call(NamedTuple):
         sizes = f"splits={splits}, width={self.width}, chunks={self.chunks or 'auto'}"
         codec = f", compress={self.compress}" if self.compress else ""
         return f"{self.op}({self.dtype}, {sizes}{codec})"
-
-
-class Int8Call(Call):
-    """Its matrix travels in 8 bits. That is no field, since other packages may unpack a Call."""
-
-    __slots__ = ()
-    __hash__ = Call.__hash__
-
-    @property
-    def compress(self) -> str:
-        return "int8"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Int8Call) and tuple(self) == tuple(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other

@@ -26,7 +26,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tp_layers.kernels.comm.p2p import Messages, PointToPoint, shorten
+from tp_layers.kernels.comm.wire import Messages, Wire, shorten
 from tp_layers.kernels.errors import ConnectionLostError, mismatch, timed_out, warn_once
 
 _CONNECTING_SECONDS = 5.0
@@ -45,10 +45,10 @@ class _Message:
 
 
 class Sockets:
-    """`post` is that of `PointToPoint`."""
+    """`post` is that of `Wire`."""
 
-    def __init__(self, p2p: PointToPoint, connections: dict[int, socket.socket]) -> None:
-        self._p2p, self._connections, self._pid = weakref.proxy(p2p), connections, os.getpid()
+    def __init__(self, wire: Wire, connections: dict[int, socket.socket]) -> None:
+        self._wire, self._connections, self._pid = weakref.proxy(wire), connections, os.getpid()
         # For each peer and each way, the messages under way, oldest first.
         self._queues = {
             (p, sends): deque[_Message]() for p in connections for sends in (True, False)
@@ -80,9 +80,9 @@ class Sockets:
         return _Transfer(self, op, own)
 
     def compare(self, op: str, description: str) -> None:
-        """As `PointToPoint.compare`. Bytes have no boundaries here, so every call begins so."""
-        rank, own = self._p2p.rank, shorten(description)
-        texts = bytearray(own.encode().ljust(_TEXT_BYTES) * self._p2p.size)
+        """As `Wire.compare`. Bytes have no boundaries here, so every call begins so."""
+        rank, own = self._wire.rank, shorten(description)
+        texts = bytearray(own.encode().ljust(_TEXT_BYTES) * self._wire.size)
         table = torch.frombuffer(texts, dtype=torch.uint8).view(-1, _TEXT_BYTES)
         peers = list(self._connections)
         self.post(op, [(p, table[rank]) for p in peers], [(p, table[p]) for p in peers]).wait()
@@ -105,8 +105,8 @@ class Sockets:
             if (waited := time.monotonic() - start) < _SPIN_SECONDS:
                 os.sched_yield()
                 continue
-            if waited > (limit := self._p2p.timeout()):
-                raise timed_out(op, " and ".join(map(self._p2p.name, sorted({*late}))), limit)
+            if waited > (limit := self._wire.timeout()):
+                raise timed_out(op, " and ".join(map(self._wire.name, sorted({*late}))), limit)
             poller = select.poll()
             for peer, connection in self._connections.items():
                 events = select.POLLOUT * ((peer, True) in busy) | select.POLLIN * (
@@ -156,7 +156,7 @@ class Sockets:
         except BlockingIOError:
             pass
         except OSError as error:
-            who = self._p2p.name(peer)
+            who = self._wire.name(peer)
             raise ConnectionLostError(f"{op}: lost the connection to {who} ({error})") from None
         return moved
 
@@ -171,47 +171,47 @@ class _Transfer:
         self.sockets.finish(self.op, self.messages)
 
 
-_opened = weakref.WeakKeyDictionary[PointToPoint, Sockets | None]()
+_opened = weakref.WeakKeyDictionary[Wire, Sockets | None]()
 
 
-def sockets_of(p2p: PointToPoint, op: str) -> Sockets | None:
+def sockets_of(wire: Wire, op: str) -> Sockets | None:
     """None on all ranks if any two cannot connect. All ranks call this together."""
-    if p2p not in _opened:
-        sockets = _opened[p2p] = _connect(p2p, op)
+    if wire not in _opened:
+        sockets = _opened[wire] = _connect(wire, op)
         if sockets is not None:
-            reference = weakref.ref(p2p)
+            reference = weakref.ref(wire)
 
             def close() -> None:
                 sockets.close()
                 if (owner := reference()) is not None:
                     del _opened[owner]
 
-            p2p.closers.append(close)
-    return _opened[p2p]
+            wire.closers.append(close)
+    return _opened[wire]
 
 
-def _connect(p2p: PointToPoint, op: str) -> Sockets | None:
+def _connect(wire: Wire, op: str) -> Sockets | None:
     """Each rank calls the lower ones, and then answers the higher ones."""
     connections: dict[int, socket.socket] = {}
     secret, place, problem = secrets.token_hex(16), None, None
     with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
         try:
-            family, address = _own_address(p2p)
-            server = socket.create_server((address, 0), family=family, backlog=p2p.size)
+            family, address = _own_address(wire)
+            server = socket.create_server((address, 0), family=family, backlog=wire.size)
             always.enter_context(server).settimeout(_CONNECTING_SECONDS)
             place = server.getsockname()[:2]
         except OSError as error:
             problem = str(error)
-        invitations = p2p.exchange(op, [place, secret])
+        invitations = wire.exchange(op, [place, secret])
 
         def call() -> None:
-            for peer, (place, secret) in enumerate(invitations[: p2p.rank]):
+            for peer, (place, secret) in enumerate(invitations[: wire.rank]):
                 connection = socket.create_connection(tuple(place), _CONNECTING_SECONDS)
                 connections[peer] = on_failure.enter_context(connection)
-                connection.sendall(_greeting(secret, p2p.rank))
+                connection.sendall(_greeting(secret, wire.rank))
 
         def answer() -> None:
-            expected = {_greeting(secret, peer): peer for peer in range(p2p.rank + 1, p2p.size)}
+            expected = {_greeting(secret, peer): peer for peer in range(wire.rank + 1, wire.size)}
             while expected:
                 connection = on_failure.enter_context(server.accept()[0])
                 connection.settimeout(_CONNECTING_SECONDS)
@@ -220,17 +220,17 @@ def _connect(p2p: PointToPoint, op: str) -> Sockets | None:
                     raise ConnectionError("a stranger has connected")
                 connections[expected.pop(greeting)] = connection
 
-        objection = p2p.first_objection(op, problem)
+        objection = wire.first_objection(op, problem)
         for step in (call, answer):
             if objection is None:
                 try:
                     step()
                 except OSError as error:
                     problem = str(error)
-                objection = p2p.first_objection(op, problem)
+                objection = wire.first_objection(op, problem)
         if objection is None:
             on_failure.pop_all()
-            return Sockets(p2p, connections)
+            return Sockets(wire, connections)
     warn_once(f"an LSTM's messages go through the process group, which is slower: {objection}")
     return None
 
@@ -239,10 +239,10 @@ def _greeting(secret: str, rank: int) -> bytes:
     return f"{secret}{rank:8}".encode()
 
 
-def _own_address(p2p: PointToPoint) -> tuple[socket.AddressFamily, str]:
+def _own_address(wire: Wire) -> tuple[socket.AddressFamily, str]:
     """That of GLOO_SOCKET_IFNAME's first interface, or else of the host's name."""
     transport = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")
-    if "gloo" not in dist.get_backend_config(p2p.group) or transport != "TCP":
+    if "gloo" not in dist.get_backend_config(wire.group) or transport != "TCP":
         raise OSError("the group does not run on gloo's plain TCP")
     if not (interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]):
         family, *_, place = socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)[0]

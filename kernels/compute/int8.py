@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels.comm.capture import is_capturing
-from tp_layers.kernels.comm.schedule import ceil_div
+from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.compute.gemm import accumulation_dtype
 

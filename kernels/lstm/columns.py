@@ -12,9 +12,9 @@ from torch import Tensor
 from tp_layers.kernels.backends.pieces import rows_like
 from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm.call import Call, Op
-from tp_layers.kernels.comm.group import Group
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.lstm.exchange import Exchange, Wait, finished
+from tp_layers.kernels.runtime.group import Group
 
 
 class Columns:

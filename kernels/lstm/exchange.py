@@ -21,9 +21,9 @@ from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm import collectives
 from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.comm.capture import is_capturing
-from tp_layers.kernels.comm.group import Group
 from tp_layers.kernels.comm.sockets import Sockets, sockets_of
 from tp_layers.kernels.compute.reduce import sum_parts
+from tp_layers.kernels.runtime.group import Group
 
 _Result = TypeVar("_Result")
 Wait = Callable[[], None]
@@ -41,7 +41,7 @@ class Exchange:
     in_one_piece = False  # unless a call is `by_rank`, a callback gets all ranks' rows at once
 
     def __init__(self, backend: Transport) -> None:
-        self._backend, self.p2p = backend, backend.p2p
+        self._backend, self.wire = backend, backend.wire
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> Wait:
         self._able(call).gather(call, shard, consume)
@@ -56,7 +56,7 @@ class Exchange:
 
         Here every rank offers all of its rows, and the others read theirs.
         """
-        rank, splits = self.p2p.rank, tuple(map(sum, rows))
+        rank, splits = self.wire.rank, tuple(map(sum, rows))
         firsts = [at + sum(row[:rank]) for at, row in zip(_starts(splits), rows, strict=True)]
         places = out.split([row[rank] for row in rows])
 
@@ -70,7 +70,7 @@ class Exchange:
 
     def _able(self, call: Call) -> Transport:
         if self._backend.why_declined(call):
-            return ReferenceBackend(self.p2p, self._backend.device)
+            return ReferenceBackend(self.wire, self._backend.device)
         return self._backend
 
 
@@ -81,12 +81,12 @@ class Collectives(Exchange):
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> Wait:
         whole = shard.new_empty(sum(call.splits), call.width)
-        arrived = collectives.all_gather(self.p2p, call, shard, whole)
+        arrived = collectives.all_gather(self.wire, call, shard, whole)
         return lambda: visit(call, arrived(), consume)
 
     def reduce_scatter(self, call: Call, produce: Producer, out: Tensor) -> Wait:
         visit(call, terms := out.new_empty(sum(call.splits), call.width), produce)
-        summed = collectives.reduce_scatter(self.p2p, call, terms, out)
+        summed = collectives.reduce_scatter(self.wire, call, terms, out)
 
         def wait() -> None:
             summed()
@@ -94,10 +94,10 @@ class Collectives(Exchange):
         return wait
 
     def all_to_all(self, rows: Table, sent: Tensor, out: Tensor) -> Wait:
-        p2p = self.p2p
-        arriving, leaving = [row[p2p.rank] for row in rows], list(rows[p2p.rank])
-        work = dist.all_to_all_single(out, sent, arriving, leaving, p2p.group, async_op=True)
-        return p2p.track("all_to_all", work, (out, sent), polled=True).wait
+        wire = self.wire
+        arriving, leaving = [row[wire.rank] for row in rows], list(rows[wire.rank])
+        work = dist.all_to_all_single(out, sent, arriving, leaving, wire.group, async_op=True)
+        return wire.track("all_to_all", work, (out, sent), polled=True).wait
 
 
 class Messages(Exchange):
@@ -107,15 +107,15 @@ class Messages(Exchange):
 
     def __init__(self, backend: Transport, sockets: Sockets | None = None) -> None:
         super().__init__(backend)
-        self._post = (sockets or self.p2p).post
+        self._post = (sockets or self.wire).post
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> Wait:
-        p2p, starts, shard = self.p2p, _starts(call.splits), shard.contiguous()
-        arrivals = [(peer, shard.new_empty(call.splits[peer], call.width)) for peer in p2p.peers]
-        transfer = self._post(call.op, [(peer, shard) for peer in p2p.peers], arrivals)
+        wire, starts, shard = self.wire, _starts(call.splits), shard.contiguous()
+        arrivals = [(peer, shard.new_empty(call.splits[peer], call.width)) for peer in wire.peers]
+        transfer = self._post(call.op, [(peer, shard) for peer in wire.peers], arrivals)
 
         def wait() -> None:
-            consume(shard, starts[p2p.rank])
+            consume(shard, starts[wire.rank])
             transfer.wait()
             for peer, piece in arrivals:
                 consume(piece, starts[peer])
@@ -123,13 +123,13 @@ class Messages(Exchange):
         return wait
 
     def reduce_scatter(self, call: Call, produce: Producer, out: Tensor) -> Wait:
-        p2p, starts = self.p2p, _starts(call.splits)
-        terms = [(peer, out.new_empty(call.splits[peer], call.width)) for peer in p2p.peers]
+        wire, starts = self.wire, _starts(call.splits)
+        terms = [(peer, out.new_empty(call.splits[peer], call.width)) for peer in wire.peers]
         for peer, term in terms:
             produce(term, starts[peer])
-        arrivals = [(peer, out.new_empty(out.shape)) for peer in p2p.peers]
+        arrivals = [(peer, out.new_empty(out.shape)) for peer in wire.peers]
         transfer = self._post(call.op, terms, arrivals)
-        produce(out, starts[p2p.rank])
+        produce(out, starts[wire.rank])
 
         def wait() -> None:
             transfer.wait()
@@ -139,12 +139,14 @@ class Messages(Exchange):
         return wait
 
     def all_to_all(self, rows: Table, sent: Tensor, out: Tensor) -> Wait:
-        p2p = self.p2p
-        leaving = sent.split(list(rows[p2p.rank]))
-        arriving = out.split([row[p2p.rank] for row in rows])
-        sends, receives = ([(peer, way[peer]) for peer in p2p.peers] for way in (leaving, arriving))
+        wire = self.wire
+        leaving = sent.split(list(rows[wire.rank]))
+        arriving = out.split([row[wire.rank] for row in rows])
+        sends, receives = (
+            [(peer, way[peer]) for peer in wire.peers] for way in (leaving, arriving)
+        )
         transfer = self._post("all_to_all", sends, receives)
-        arriving[p2p.rank].copy_(leaving[p2p.rank])
+        arriving[wire.rank].copy_(leaving[wire.rank])
         return transfer.wait
 
 
@@ -162,14 +164,14 @@ def exchanging(
     def on_backend(backend: Transport, call: Call) -> _Result:
         backend.compare(op, described := f"{call} for {details}")
         if settings.check() and group.size > 1 and not is_capturing(like.device):
-            backend.p2p.compare(op, described)
+            backend.wire.compare(op, described)
         # Between CPUs, `plain` takes small calls by rule because gloo's messages are slow to start.
         by_rule = like.is_cpu and not (group.backend or settings.backend())
         if isinstance(backend, PlainBackend) and not by_rule:
             return work(Collectives(backend))
         if not isinstance(backend, PlainBackend | PipelineBackend):
             return work(Exchange(backend))
-        if not like.is_cpu or not (sockets := sockets_of(backend.p2p, op)):
+        if not like.is_cpu or not (sockets := sockets_of(backend.wire, op)):
             return work(Messages(backend))
         sockets.compare(op, described)
         try:

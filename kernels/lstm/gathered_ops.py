@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor
 
 from tp_layers.kernels.comm.call import Op
-from tp_layers.kernels.comm.group import group_named
 from tp_layers.kernels.custom_op import custom_op
 from tp_layers.kernels.lstm.exchange import Exchange, exchanging
 from tp_layers.kernels.lstm.gathered import Stack, by_layer, whole_shape
@@ -25,6 +24,7 @@ from tp_layers.kernels.lstm.local import Kernel, OwnKernel
 from tp_layers.kernels.lstm.parts import BatchPart, SequencePart
 from tp_layers.kernels.lstm.time_loop import Trace
 from tp_layers.kernels.lstm.vendor import Graph, VendorKernel
+from tp_layers.kernels.runtime.group import group_named
 
 _ROUTES = {
     "batch": (BatchPart, Op.LSTM_BATCH_FORWARD, Op.LSTM_BATCH_BACKWARD),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tp_layers.kernels.backends.pieces import copying_into
 from tp_layers.kernels.comm.call import Call, Op
-from tp_layers.kernels.comm.schedule import split_sizes
+from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.lstm.exchange import Exchange, Wait
 
 _Result = TypeVar("_Result")
@@ -62,7 +62,7 @@ def _width(tensors: list[Tensor]) -> int:
 
 
 def _call(exchange: Exchange, op: Op, wholes: list[Tensor]) -> Call:
-    splits = split_sizes(wholes[0].shape[1], exchange.p2p.size)
+    splits = split_sizes(wholes[0].shape[1], exchange.wire.size)
     return Call(op, wholes[0].dtype, tuple(splits), _width(wholes))
 
 
@@ -87,7 +87,7 @@ def _copy_from_rows(tensors: list[Tensor], rows: Tensor, start: int) -> None:
 
 def to_batch_shard(exchange: Exchange, x: Tensor, steps: int) -> Pending[Tensor]:
     """[own steps, batch, features] -> [steps, own batch, features]"""
-    (_, batch, features), (rank, size) = x.shape, (exchange.p2p.rank, exchange.p2p.size)
+    (_, batch, features), (rank, size) = x.shape, (exchange.wire.rank, exchange.wire.size)
     times, shares = split_sizes(steps, size), split_sizes(batch, size)
     if batch % size:
         sent = torch.cat([part.flatten(0, 1) for part in x.split(shares, 1)])
@@ -100,7 +100,7 @@ def to_batch_shard(exchange: Exchange, x: Tensor, steps: int) -> Pending[Tensor]
 
 def to_sequence_shard(exchange: Exchange, y: Tensor, batch: int) -> Pending[Tensor]:
     """[steps, own batch, features] -> [own steps, batch, features]"""
-    (steps, _, features), (rank, size) = y.shape, (exchange.p2p.rank, exchange.p2p.size)
+    (steps, _, features), (rank, size) = y.shape, (exchange.wire.rank, exchange.wire.size)
     times, shares = split_sizes(steps, size), split_sizes(batch, size)
     arrived = y.new_empty(times[rank] * batch, features)
     rows = [[time * share for time in times] for share in shares]

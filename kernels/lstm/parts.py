@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.comm.group import Group
-from tp_layers.kernels.comm.schedule import split_sizes
+from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.compute.gemm import accumulation_dtype
 from tp_layers.kernels.lstm import moves
 from tp_layers.kernels.lstm.exchange import Exchange
 from tp_layers.kernels.lstm.moves import Pending
+from tp_layers.kernels.runtime.group import Group
 
 State = tuple[Tensor, Tensor]  # h and c, or their gradients: [directions, batch, width]
 Advance = Callable[[int, State], State]  # takes a state through one of the kernels, by its index

@@ -10,10 +10,10 @@ import torch
 from torch import Size, Tensor
 
 from tp_layers.kernels.comm.call import Op
-from tp_layers.kernels.comm.group import group_named
 from tp_layers.kernels.custom_op import custom_op
 from tp_layers.kernels.lstm.exchange import exchanging
 from tp_layers.kernels.lstm.time_loop import TimeLoop, Trace
+from tp_layers.kernels.runtime.group import group_named
 
 
 def run(

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels import ops
-from tp_layers.kernels.comm.group import ALONE
 from tp_layers.kernels.compute.gemm import accumulation_dtype
 from tp_layers.kernels.lstm import recurrence
 from tp_layers.kernels.lstm.cell import split_gates
 from tp_layers.kernels.lstm.time_loop import after, before, freeze_padded
+from tp_layers.kernels.runtime.group import ALONE
 from tp_layers.kernels.validation import check_first, check_like
 
 _IS_REVERSE = {"UNIDIRECTIONAL": False, "REDIRECTIONAL": True}

@@ -2,7 +2,7 @@
 
 import torch
 
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.language_model import Runtime
 from tp_layers.models.lm.recurrent import RecurrentModel

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.stored import Source, Stored
 from tp_layers.module import ShardedModule

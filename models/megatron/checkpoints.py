@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 from tp_layers.sharding import Sharding
 
 

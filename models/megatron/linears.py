@@ -14,7 +14,7 @@ from torch import Tensor
 from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_features, split_features
-from tp_layers.kernels.comm.group import Group, group_of
+from tp_layers.kernels.runtime.group import Group, group_of
 from tp_layers.models.megatron.main_grad import MainGrad
 
 Output = tuple[Tensor, Tensor | None]  # the bias comes second, if the caller is to add it

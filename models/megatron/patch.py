@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.models.megatron import first_run, repairs
 from tp_layers.models.megatron.lstm_swap import restore_lstms, swap_lstms
 from tp_layers.models.megatron.report import PatchReport, survey

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tp_layers.kernels import coc_ops, ops
 from tp_layers.kernels.comm.collectives import all_gather_single, reduce_scatter_single
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.recipes.bench.timing import Variant
 
 SHAPES = ("16x64x64", "1024x384x1280", "2048x768x768", "4096x1280x384")

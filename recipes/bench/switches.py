@@ -52,7 +52,7 @@ class _Silent(Transport):
     ) -> None:
         whole = _noise(sum(call.splits), call.width, call.dtype, self.device, "written")
         for rank, piece in enumerate(whole.split(list(call.splits))):
-            produce(out if rank == self.p2p.rank else piece, sum(call.splits[:rank]))
+            produce(out if rank == self.wire.rank else piece, sum(call.splits[:rank]))
 
     def all_reduce(self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None) -> None:
         produce(out, 0)

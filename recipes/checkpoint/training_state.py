@@ -16,7 +16,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from tp_layers.kernels.comm.group import Group, group_of
+from tp_layers.kernels.runtime.group import Group, group_of
 from tp_layers.models.lm.weights import BY_VOCABULARY, Shard, shards_of
 from tp_layers.recipes.checkpoint.saving import Part, save_checkpoint
 from tp_layers.recipes.checkpoint.shards import Checkpoint

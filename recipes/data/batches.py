@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tp_layers.kernels.comm.schedule import ceil_div
+from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.recipes.data.tokenizer import Tokenizer
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.recipe import Recipe

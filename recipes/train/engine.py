@@ -20,7 +20,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from tp_layers.collectives import all_reduce
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.lstm import State
 from tp_layers.models.lm.build import LanguageModel
 from tp_layers.models.lm.language_model import Runtime

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from tp_layers.kernels import BackendUnavailableError
 from tp_layers.kernels.backends import Backend
 from tp_layers.kernels.backends.registry import backends
-from tp_layers.kernels.comm.group import group_of
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.errors import SelfCheckError
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.lstm_routes import ROUTES
 from tp_layers.models.device import best_device_type, describe_device
 from tp_layers.recipes.commands import Verify
@@ -88,7 +88,7 @@ def _open(kind: type[Backend], device: torch.device) -> Backend | BackendUnavail
         return BackendUnavailableError(f"it is for {', '.join(kind.device_types or ())} devices")
     if dist.get_world_size() == 1:
         alone = BackendUnavailableError("one rank has nobody to talk to")
-        return kind(group_of(None).communicator.p2p, device) if kind.name == "reference" else alone
+        return kind(group_of(None).communicator.wire, device) if kind.name == "reference" else alone
     return group_of(None).communicator.open(kind, device)
 
 

@@ -11,7 +11,7 @@ import torch
 from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.triton.protocol import Word
 from tp_layers.kernels.backends.triton.tiles import machine_of
-from tp_layers.kernels.comm.schedule import plan_rounds
+from tp_layers.kernels.comm.rounds import plan_rounds
 from tp_layers.kernels.compute.gemm import matmul
 
 from triton_ranks import lone_workspace

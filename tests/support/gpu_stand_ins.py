@@ -15,7 +15,7 @@ from torch.distributed import _symmetric_memory
 
 from tp_layers.kernels.backends.triton import backend, peer_memory, tiles
 from tp_layers.kernels.backends.triton.protocol import PAGE_BYTES, Word
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.models.overlay import Overlay
 
 from interleavings import Copy, Count, Kernel, Read, Signal, StreamWait, Wait, Write
@@ -56,11 +56,11 @@ class GPU:
         work() if self.graph is None else self.graph.append(work)
 
     def allocate(self, size, *, dtype, device):
-        p2p = group_of(None).communicator.p2p
-        self._memory = peer_memory.SharedMemory(p2p, size)
+        wire = group_of(None).communicator.wire
+        self._memory = peer_memory.SharedMemory(wire, size)
         self._base, self._half_bytes = self._memory.of_ranks[0].data_ptr(), size // 2
-        self._end = self._base + p2p.size * size
-        return self._memory.of_ranks[p2p.rank].fill_(0xFF)  # NaN, and flags far from clear
+        self._end = self._base + wire.size * size
+        return self._memory.of_ranks[wire.rank].fill_(0xFF)  # NaN, and flags far from clear
 
     def rendezvous(self, tensor, group):
         def get_remote_tensor(peer, sizes, dtype):
@@ -172,7 +172,7 @@ def stand_in_gpu(open_backend):
     with contextlib.ExitStack() as patches:
         for owner, name, replacement in [
             (peer_memory, "torch", Overlay(torch, cuda=cuda, zeros=zeros)),
-            (peer_memory, "require_peer_access", lambda p2p, device: None),
+            (peer_memory, "require_peer_access", lambda wire, device: None),
             (backend, "SharedMemory", functools.partial(peer_memory.SymmetricMemory, device=cpu)),
             (backend, "machine_of", lambda device: tiles.Machine(small, programs=2)),
         ]:

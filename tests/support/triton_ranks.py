@@ -18,7 +18,7 @@ import torch
 from tp_layers.kernels.backends.triton.backend import TritonBackend
 from tp_layers.kernels.backends.triton.peer_memory import PeerMemory
 from tp_layers.kernels.backends.triton.protocol import MOST_RANKS
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime.group import group_of
 
 FOLDER = Path(sys.prefix, "triton")
 
@@ -74,6 +74,6 @@ def lone_workspace(machine, ranks, size, device):
     memory = PeerMemory()
     memory.of_ranks = list(torch.empty(ranks, size, dtype=torch.uint8, device=device))
     memory.report = torch.zeros(MOST_RANKS, dtype=torch.int64, device=device)
-    p2p = SimpleNamespace(rank=1, size=ranks, peers=[*range(2, ranks), 0])
-    p2p.timeout, p2p.exchange = lambda: 5, lambda op, value: None
-    return Workspace(p2p, memory, machine)
+    wire = SimpleNamespace(rank=1, size=ranks, peers=[*range(2, ranks), 0])
+    wire.timeout, wire.exchange = lambda: 5, lambda op, value: None
+    return Workspace(wire, memory, machine)

@@ -15,7 +15,7 @@ import tp_layers
 from tp_layers import ColumnParallelLinear, RowParallelLinear, functional, stats
 from tp_layers.autograd import Plan
 from tp_layers.kernels import RankMismatchError
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.recipes.verify.layer_cases import TOLERANCES, check_mlp
 from tp_layers.recipes.verify.setting import Setting, expect
 

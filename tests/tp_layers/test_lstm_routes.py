@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tp_layers import SequenceParallelLSTM, lstm_routes
 from tp_layers.kernels import CommunicationError, RankMismatchError
-from tp_layers.kernels.comm.group import Group
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.lstm import exchange, moves, vendor
+from tp_layers.kernels.runtime.group import Group
 from tp_layers.recipes.verify.layer_cases import check_lstm
 from tp_layers.recipes.verify.setting import Setting
 

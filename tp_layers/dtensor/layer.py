@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_layers.dtensor import randomness
 from tp_layers.dtensor.moves import Deal
 from tp_layers.dtensor.sequence import Region
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.layer import Layer, layer_of
 from tp_layers.dtensor.parameters import local
-from tp_layers.kernels.comm.schedule import ceil_div
+from tp_layers.kernels.comm.rounds import ceil_div
 
 
 @audit.unwatched

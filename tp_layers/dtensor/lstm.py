@@ -10,7 +10,7 @@ from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.parameters import call_with, distribute, local, reset_as_a_whole
 from tp_layers.dtensor.wrapping import Method, wrap
-from tp_layers.kernels.comm.schedule import split_sizes
+from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.lstm import OPTIONS, SequenceParallelLSTM
 
 

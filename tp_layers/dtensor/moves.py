@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tp_layers import collectives
-from tp_layers.kernels.comm.group import Group
-from tp_layers.kernels.comm.schedule import ceil_div
+from tp_layers.kernels.comm.rounds import ceil_div
+from tp_layers.kernels.runtime.group import Group
 
 
 def chunk(total: int, rank: int, size: int) -> tuple[int, int]:
@@ -87,7 +87,7 @@ class Deal(NamedTuple):
             return None
         pieces = [piece for target in ranks for piece in overlaps(me, target)]
         sent, received = [rows(me, r) for r in ranks], [rows(r, me) for r in ranks]
-        return cls(pieces, sent, received, group.communicator.p2p.group.group_name)
+        return cls(pieces, sent, received, group.communicator.wire.group.group_name)
 
 
 def dealt(shard: Tensor, dim: int, deal: Deal | None) -> Tensor:

@@ -15,7 +15,7 @@ from tp_layers.dtensor import audit
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.parameters import call_with, distribute, local
 from tp_layers.dtensor.wrapping import Method, wrap
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 
 
 def holders(module: nn.Module) -> list[nn.Module]:

@@ -18,7 +18,7 @@ from tp_layers.collectives import gather_tokens, split_tokens
 from tp_layers.dtensor import audit, randomness
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.wrapping import Method, wrap, wrap_input
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 
 
 class Region:

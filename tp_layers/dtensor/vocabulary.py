@@ -12,7 +12,7 @@ from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.linear import reduced
 from tp_layers.dtensor.parameters import call_with, local
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 
 
 def why_not_by_vocabulary(embedding: nn.Embedding) -> str | None:

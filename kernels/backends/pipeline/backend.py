@@ -31,8 +31,8 @@ from tp_layers.kernels.backends.transport import AsyncTransport
 from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.call import ALL_REDUCING_MATMULS, GATHERING_MATMULS, Call, Op
 from tp_layers.kernels.comm.collectives import Pending
-from tp_layers.kernels.comm.p2p import PointToPoint
-from tp_layers.kernels.comm.schedule import Round, ceil_div, plan_rounds
+from tp_layers.kernels.comm.rounds import Round, ceil_div, plan_rounds
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import Weight
 
 
@@ -55,15 +55,15 @@ class PipelineBackend(AsyncTransport):
     trusted = True
     compresses = True
 
-    def __init__(self, p2p: PointToPoint, device: torch.device) -> None:
-        super().__init__(p2p, device)
+    def __init__(self, wire: Wire, device: torch.device) -> None:
+        super().__init__(wire, device)
         self._sizes = _SOCKETS if device.type == "cpu" else _ACCELERATOR
         self._scratch = Scratch(device, self.workspace_bytes)
-        self._steps = plan_steps(p2p.hosts, p2p.rank)
-        self._slots = Slots(self._steps, p2p.rank, p2p.size)
+        self._steps = plan_steps(wire.hosts, wire.rank)
+        self._slots = Slots(self._steps, wire.rank, wire.size)
 
     def why_declined(self, call: Call) -> str | None:
-        if self.device.type != "cpu" and dist.get_backend(self.p2p.group) == "gloo":
+        if self.device.type != "cpu" and dist.get_backend(self.wire.group) == "gloo":
             return "gloo sends point to point from the CPU's memory only"
         return None
 
@@ -90,8 +90,8 @@ class PipelineBackend(AsyncTransport):
 
             self.gather(self._on_the_wire(call), codec.pack(shard), unpack)
             return
-        rank, shard = self.p2p.rank, shard.contiguous()
-        rounds, buffers = self._plan(call, self.p2p.size, self.p2p.size, self.workspace_bytes)
+        rank, shard = self.wire.rank, shard.contiguous()
+        rounds, buffers = self._plan(call, self.wire.size, self.wire.size, self.workspace_bytes)
         ring, buffers = len(buffers), buffers.flatten(1, 2)
         if self._is_thin(call, rounds):
             consume(self._gather_whole(call, shard, buffers[0, : sum(call.splits)], None), 0)
@@ -105,7 +105,7 @@ class PipelineBackend(AsyncTransport):
             if rows := sum(spans[rank].rows for spans in some):
                 consume(shard.narrow(0, some[0][rank].shard_start, rows), some[0][rank].start)
 
-        arrivals = Gather(self.p2p, call.op, self._steps, rounds, place, self._sizes.depth, ring)
+        arrivals = Gather(self.wire, call.op, self._steps, rounds, place, self._sizes.depth, ring)
         # Own rows go first, in one GEMM, unless the call wants all ranks' rows cut alike.
         for some in ([spans] for spans in rounds[:ring]) if call.by_rank else [rounds[:ring]]:
             consume_own(some)
@@ -143,7 +143,7 @@ class PipelineBackend(AsyncTransport):
         rounds = plan_rounds(call.splits, 1 if consume is None else self._chunks(call), UNLIMITED)
         arrivals = self._start_into(call, rounds, whole, shard, self._sizes.depth)
         if consume is not None and len(shard):
-            start = rounds[0][self.p2p.rank].start
+            start = rounds[0][self.wire.rank].start
             consume(rows_like(whole, shard, start), start)
         arrivals.finish(consume)
         return whole
@@ -174,9 +174,9 @@ class PipelineBackend(AsyncTransport):
         def place(index: int, owner: int) -> Tensor:
             return rounds[index][owner].in_whole(travels)
 
-        first, last = rounds[0][self.p2p.rank], rounds[-1][self.p2p.rank]
+        first, last = rounds[0][self.wire.rank], rounds[-1][self.wire.rank]
         own = slice(first.start, last.start + last.rows)
-        route = self.p2p, call.op, self._steps, rounds, place, depth
+        route = self.wire, call.op, self._steps, rounds, place, depth
         if not call.compress:
             if shard is not None:
                 whole[own].copy_(shard)
@@ -202,7 +202,7 @@ class PipelineBackend(AsyncTransport):
         # Only what is still in flight can hide behind `meanwhile`, so then all rounds may be.
         room = self.workspace_bytes if meanwhile is None or share else UNLIMITED << 20
         sent = self._on_the_wire(call) if call.compress else call
-        rounds, buffers = self._plan(sent, self._slots.count, 2 * self.p2p.size, room)
+        rounds, buffers = self._plan(sent, self._slots.count, 2 * self.wire.size, room)
         start: Any = functools.partial(PackedReduction, out) if call.compress else Reduction
         # Sums must finish early if their second journey is to be hidden too.
         ring = min(2, len(buffers)) if share else len(buffers)
@@ -224,7 +224,7 @@ class PipelineBackend(AsyncTransport):
         for index, spans in enumerate(rounds):
             if len(in_flight) == ring:
                 finish_oldest()
-            route = self.p2p, call.op, self._steps, self._slots
+            route = self.wire, call.op, self._steps, self._slots
             in_flight.append((start(*route, spans, buffers[index % ring], produce), spans))
         if share:
             while in_flight:
@@ -257,7 +257,7 @@ class PipelineBackend(AsyncTransport):
 
     def _chunks(self, call: Call) -> int:
         sizes, longest = self._sizes, max(call.splits)
-        pieces = ceil_div(sizes.pieces, self.p2p.size - 1)
+        pieces = ceil_div(sizes.pieces, self.wire.size - 1)
         if longest * call.row_bytes < sizes.cut_bytes:
             pieces = 1
         return call.chunks or max(1, min(pieces, longest // sizes.chunk_rows))

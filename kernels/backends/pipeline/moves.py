@@ -15,8 +15,8 @@ from torch import Tensor
 from tp_layers.kernels.backends.pieces import Consumer, Producer, rows_like
 from tp_layers.kernels.backends.pipeline.routes import Step
 from tp_layers.kernels.comm import codec
-from tp_layers.kernels.comm.p2p import PointToPoint, Transfer
-from tp_layers.kernels.comm.schedule import Round, Span
+from tp_layers.kernels.comm.rounds import Round, Span
+from tp_layers.kernels.comm.wire import Transfer, Wire
 from tp_layers.kernels.compute.reduce import sum_terms
 
 UNLIMITED = 1 << 30
@@ -30,7 +30,7 @@ class Gather:
 
     def __init__(
         self,
-        p2p: PointToPoint,
+        wire: Wire,
         op: str,
         steps: list[Step],
         rounds: Sequence[Round],
@@ -38,7 +38,7 @@ class Gather:
         depth: int = UNLIMITED,
         ring: int = UNLIMITED,
     ) -> None:
-        self._p2p, self._op, self._steps, self._rounds = p2p, op, steps, rounds
+        self._wire, self._op, self._steps, self._rounds = wire, op, steps, rounds
         self._place, self._depth, self._ring = place, depth, ring
         self._in_flight: deque[Transfer] = deque()
         self._posted = self._finished_rounds = 0
@@ -70,7 +70,7 @@ class Gather:
                 return
             sends = [(peer, self._place(index, owner)) for peer, owner in step.sends]
             receives = [(peer, self._place(index, owner)) for peer, owner in step.receives]
-            self._in_flight.append(self._p2p.post(self._op, sends, receives))
+            self._in_flight.append(self._wire.post(self._op, sends, receives))
             self._posted += 1
 
 
@@ -108,7 +108,7 @@ class Reduction:
 
     def __init__(
         self,
-        p2p: PointToPoint,
+        wire: Wire,
         op: str,
         steps: list[Step],
         slots: Slots,
@@ -117,16 +117,16 @@ class Reduction:
         produce: Producer,
     ) -> None:
         self._slots, self._spans, self._buffer, self._produce = slots, spans, buffer, produce
-        self._rank = p2p.rank
+        self._rank = wire.rank
         self._in_flight: deque[Transfer] = deque()
-        filled = [1] * p2p.size
+        filled = [1] * wire.size
         for step in reversed(steps):  # what a gather receives is sent here
             sends = [(peer, self._partial_sum(owner)) for peer, owner in step.receives]
             receives = []
             for peer, owner in step.sends:
                 receives.append((peer, self._slot(owner, filled[owner])))
                 filled[owner] += 1
-            self._in_flight.append(p2p.post(op, sends, receives))
+            self._in_flight.append(wire.post(op, sends, receives))
 
     @property
     def own(self) -> Span:

@@ -14,8 +14,8 @@ from tp_layers.kernels.backends.pieces import Consumer, Producer, copying_into, 
 from tp_layers.kernels.backends.shm.protocol import Lockstep, encode
 from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm.call import Call, Op
-from tp_layers.kernels.comm.p2p import PointToPoint
-from tp_layers.kernels.comm.schedule import Round, plan_rounds
+from tp_layers.kernels.comm.rounds import Round, plan_rounds
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient, sum_parts
@@ -71,17 +71,17 @@ class SharedMemoryBackend(Transport):
     trusted = True
     compresses = True  # it takes such calls, and runs them exactly
 
-    def __init__(self, p2p: PointToPoint, device: torch.device) -> None:
-        super().__init__(p2p, device)
-        self._step = Lockstep(p2p, self.workspace_bytes)
-        self._layout = functools.lru_cache(64)(functools.partial(_lay_out, self._step, p2p.rank))
+    def __init__(self, wire: Wire, device: torch.device) -> None:
+        super().__init__(wire, device)
+        self._step = Lockstep(wire, self.workspace_bytes)
+        self._layout = functools.lru_cache(64)(functools.partial(_lay_out, self._step, wire.rank))
 
     @classmethod
     def why_unavailable(cls) -> str | None:
         return native.WHY_MISSING
 
     def why_declined(self, call: Call) -> str | None:
-        if call.row_bytes * self.p2p.size**2 > self._step.halves.shape[1]:
+        if call.row_bytes * self.wire.size**2 > self._step.halves.shape[1]:
             return "a row is too wide for the workspace (TP_LAYERS_WORKSPACE_MB sets its size)"
         return None
 
@@ -101,7 +101,7 @@ class SharedMemoryBackend(Transport):
         self._step.announce_failure(reason)
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:
-        step, rank = self._step, self.p2p.rank
+        step, rank = self._step, self.wire.rank
         description, rounds, in_one_piece = self._layout(call, 1, call.splits)
         for spans, halves in rounds:
             slots, pieces, _ = halves[step.begin(call.op, description)]
@@ -114,7 +114,7 @@ class SharedMemoryBackend(Transport):
                 return
             if spans[rank].rows:
                 consume(own, spans[rank].start)
-            for peer in self.p2p.peers:
+            for peer in self.wire.peers:
                 step.wait(peer)
                 if spans[peer].rows:
                     consume(pieces[peer], spans[peer].start)
@@ -138,8 +138,8 @@ class SharedMemoryBackend(Transport):
     def reduce_scatter(
         self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None
     ) -> None:
-        step, rank = self._step, self.p2p.rank
-        description, rounds, in_one_piece = self._layout(call, self.p2p.size, call.splits)
+        step, rank = self._step, self.wire.rank
+        description, rounds, in_one_piece = self._layout(call, self.wire.size, call.splits)
         for spans, halves in rounds:
             slots, pieces, terms = halves[step.begin(call.op, description)]
             total = out if len(rounds) == 1 else spans[rank].in_shard(out)
@@ -147,7 +147,7 @@ class SharedMemoryBackend(Transport):
                 produce(slots[rank], 0)
                 step.publish()
             else:
-                for peer in self.p2p.peers:
+                for peer in self.wire.peers:
                     if spans[peer].rows:
                         produce(pieces[peer], spans[peer].start)
                 step.publish()
@@ -158,14 +158,14 @@ class SharedMemoryBackend(Transport):
             sum_parts(total, terms, bias)
 
     def all_reduce(self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None) -> None:
-        step, rank, rows = self._step, self.p2p.rank, sum(call.splits)
-        if self.p2p.size > 2 and rows * call.row_bytes > _SMALL_BYTES:
+        step, rank, rows = self._step, self.wire.rank, sum(call.splits)
+        if self.wire.size > 2 and rows * call.row_bytes > _SMALL_BYTES:
             own = out.split(list(call.splits))[rank]
             self.reduce_scatter(call, produce, own, bias)
             self.gather(call, own, copying_into(out))
             return
         # Every rank adds the same terms in the same order, so all get the same bits.
-        description, rounds, _ = self._layout(call, self.p2p.size, (rows,))
+        description, rounds, _ = self._layout(call, self.wire.size, (rows,))
         for (span,), halves in rounds:
             slots = halves[step.begin(call.op, description)].slots
             produce(slots[rank], span.start)

@@ -14,7 +14,7 @@ import time
 import torch
 
 from tp_layers.kernels.backends.shm.segment import Segment
-from tp_layers.kernels.comm.p2p import PointToPoint, shorten
+from tp_layers.kernels.comm.wire import Wire, shorten
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.errors import CommunicationError, mismatch, timed_out
 
@@ -32,10 +32,10 @@ def encode(text: str) -> bytes:
 
 
 class Lockstep:
-    def __init__(self, p2p: PointToPoint, workspace_bytes: int) -> None:
-        self._p2p = p2p
-        header = p2p.size * _PAGE
-        self._segment = Segment(p2p, header, workspace_bytes)
+    def __init__(self, wire: Wire, workspace_bytes: int) -> None:
+        self._wire = wire
+        header = wire.size * _PAGE
+        self._segment = Segment(wire, header, workspace_bytes)
         self._memory = self._segment.memory
         with torch.inference_mode(False):
             everything = torch.frombuffer(self._memory, dtype=torch.uint8)
@@ -50,15 +50,15 @@ class Lockstep:
         self._op = op
         for peer in self._unheard:  # a dropped call skipped waiting for these
             self._await(peer)
-        self._unheard = self._p2p.peers.copy()
+        self._unheard = self._wire.peers.copy()
         self._round += 1
         self.half = self._round % 2
         self._description = description
-        self._write(self._description_at(self._p2p.rank), description)
+        self._write(self._description_at(self._wire.rank), description)
         return self.half
 
     def publish(self) -> None:
-        native.lib.publish(self._base + self._p2p.rank * _PAGE + _COUNTER, self._round)
+        native.lib.publish(self._base + self._wire.rank * _PAGE + _COUNTER, self._round)
 
     def wait(self, peer: int) -> None:
         """Returns when `peer`'s part of this round can be read."""
@@ -66,14 +66,14 @@ class Lockstep:
         self._unheard.remove(peer)
         at = self._description_at(peer)
         if self._memory[at : at + len(self._description)] != self._description:
-            raise mismatch({self._p2p.rank: self._description[:-1].decode(), peer: self._read(at)})
+            raise mismatch({self._wire.rank: self._description[:-1].decode(), peer: self._read(at)})
 
     def wait_for_all(self) -> None:
-        for peer in self._p2p.peers:
+        for peer in self._wire.peers:
             self.wait(peer)
 
     def announce_failure(self, reason: str) -> None:
-        page = self._p2p.rank * _PAGE
+        page = self._wire.rank * _PAGE
         self._write(page + _FAILURE, encode(reason))
         native.lib.publish(self._base + page + _FAILED, 1)
 
@@ -81,31 +81,31 @@ class Lockstep:
         counter = self._base + peer * _PAGE + _COUNTER
         if native.lib.wait(counter, self._round, _POLL_SECONDS):
             return
-        limit = self._p2p.timeout()
+        limit = self._wire.timeout()
         deadline = time.monotonic() + limit - _POLL_SECONDS
         while not native.lib.wait(counter, self._round, _POLL_SECONDS):
             if trouble := self._trouble():
                 raise CommunicationError(f"{self._op}: {trouble}")
             if time.monotonic() > deadline and (late := self._late()):
-                raise timed_out(self._op, " and ".join(map(self._p2p.name, late)), limit)
+                raise timed_out(self._op, " and ".join(map(self._wire.name, late)), limit)
 
     def _reached(self, peer: int, flag: int, value: int) -> bool:
         return native.lib.wait(self._base + peer * _PAGE + flag, value, 0)
 
     def _late(self) -> list[int]:
-        return [p for p in sorted(self._p2p.peers) if not self._reached(p, _COUNTER, self._round)]
+        return [p for p in sorted(self._wire.peers) if not self._reached(p, _COUNTER, self._round)]
 
     def _trouble(self) -> str | None:
         # A peer that published and then exited is no problem, so the counters are read last.
-        dead = [peer for peer in self._p2p.peers if not self._segment.is_alive(peer)]
-        failed = [peer for peer in self._p2p.peers if self._reached(peer, _FAILED, 1)]
+        dead = [peer for peer in self._wire.peers if not self._segment.is_alive(peer)]
+        failed = [peer for peer in self._wire.peers if self._reached(peer, _FAILED, 1)]
         late = self._late()
         for peer in late:
             if peer in dead and peer not in failed:
-                return f"{self._p2p.name(peer)} has died, exited or destroyed the group"
+                return f"{self._wire.name(peer)} has died, exited or destroyed the group"
         for peer in late:
             if peer in failed:
-                return f"{self._p2p.name(peer)} failed: {self._read(peer * _PAGE + _FAILURE)}"
+                return f"{self._wire.name(peer)} failed: {self._read(peer * _PAGE + _FAILURE)}"
         return None
 
     def _description_at(self, rank: int) -> int:

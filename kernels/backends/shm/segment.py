@@ -11,7 +11,7 @@ import weakref
 from pathlib import Path
 
 from tp_layers.kernels import settings
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import BackendUnavailableError
 
 _OP = "setting up shared memory"
@@ -27,20 +27,20 @@ class Segment:
     a full file system is an error here and never a SIGBUS later.
     """
 
-    def __init__(self, p2p: PointToPoint, header: int, wanted_share: int) -> None:
-        self._p2p = p2p
+    def __init__(self, wire: Wire, header: int, wanted_share: int) -> None:
+        self._wire = wire
         self._directory = Path(settings.shm_directory())
         self._open_together()
         share, problem = 0, None
-        if p2p.rank == 0:
+        if wire.rank == 0:
             try:
                 share = self._reserve(header, wanted_share)
             except OSError as error:
                 problem = f"{self._directory} has no room for a workspace ({error.strerror})"
-        self.share: int = p2p.exchange(_OP, share)[0]
+        self.share: int = wire.exchange(_OP, share)[0]
         try:
             if self.share:
-                self.memory = mmap.mmap(self._file, header + p2p.size * self.share)
+                self.memory = mmap.mmap(self._file, header + wire.size * self.share)
         except OSError as error:
             problem = f"cannot map shared memory ({error.strerror})"
         self._agree(problem)
@@ -64,11 +64,11 @@ class Segment:
         name = _PREFIX + secrets.token_hex(16)
         problem = None
         try:
-            if self._p2p.rank == 0:
+            if self._wire.rank == 0:
                 self._sweep()
                 problem = self._open(name, os.O_CREAT | os.O_EXCL, "is not writable")
-            name = self._p2p.exchange(_OP, name)[0]
-            if self._p2p.rank != 0:
+            name = self._wire.exchange(_OP, name)[0]
+            if self._wire.rank != 0:
                 problem = self._open(name, 0, "is not shared with rank 0")
             self._agree(problem)
         finally:
@@ -79,7 +79,7 @@ class Segment:
         try:
             self._file = os.open(self._directory / name, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
             weakref.finalize(self, os.close, self._file).atexit = False
-            self._lock(self._p2p.rank, exclusive=True)
+            self._lock(self._wire.rank, exclusive=True)
         except OSError as error:
             return f"{self._directory} {complaint} ({error.strerror})"
         return None
@@ -94,14 +94,14 @@ class Segment:
 
     def _reserve(self, header: int, wanted: int) -> int:
         # Half of what is free stays for other groups and for data loaders.
-        fair = shutil.disk_usage(self._directory).free // (2 * self._p2p.size)
+        fair = shutil.disk_usage(self._directory).free // (2 * self._wire.size)
         # Rounded down to a power of two, so that it rarely differs between runs: the size decides
         # how a call is cut into rounds, which changes the last bits of a sum.
         share = max(_SMALLEST_SHARE, min(wanted, 1 << fair.bit_length() >> 1))
         while True:
             share -= share % 8192
             try:
-                _allocate(self._file, header + self._p2p.size * share)
+                _allocate(self._file, header + self._wire.size * share)
                 return share
             except OSError as error:
                 share //= 2
@@ -110,7 +110,7 @@ class Segment:
                 os.ftruncate(self._file, 0)
 
     def _agree(self, problem: str | None) -> None:
-        if objection := self._p2p.first_objection(_OP, problem):
+        if objection := self._wire.first_objection(_OP, problem):
             raise BackendUnavailableError(objection)
 
 

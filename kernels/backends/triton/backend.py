@@ -19,7 +19,7 @@ from tp_layers.kernels.backends.triton.protocol import MOST_RANKS, MOST_ROWS
 from tp_layers.kernels.backends.triton.tiles import machine_of
 from tp_layers.kernels.backends.triton.watch import Watch
 from tp_layers.kernels.comm.call import LINEAR_OPS, Call, Op
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import LOW_PRECISION, Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.kernels.errors import BackendUnavailableError
@@ -34,20 +34,22 @@ class TritonBackend(Backend):
     ops = tuple(op for op in LINEAR_OPS if op != Op.MATMUL_ALL_REDUCE_W8A16)
     automatic = False  # it has yet to run on a GPU
 
-    def __init__(self, p2p: PointToPoint, device: torch.device) -> None:
-        super().__init__(p2p, device)
-        if objection := p2p.first_objection("setting up Triton", self._why_not_here()):
+    def __init__(self, wire: Wire, device: torch.device) -> None:
+        super().__init__(wire, device)
+        if objection := wire.first_objection("setting up Triton", self._why_not_here()):
             raise BackendUnavailableError(objection)
         from tp_layers.kernels.backends.triton import schedules, workspace  # they import Triton
 
         # The flags come on top, so that a matrix of exactly half the size is one round.
         size = self.workspace_bytes // 8192 * 8192 + 8192
         self._memory: PeerMemory = (
-            SharedMemory(p2p, size) if device.type == "cpu" else SymmetricMemory(p2p, size, device)
+            SharedMemory(wire, size)
+            if device.type == "cpu"
+            else SymmetricMemory(wire, size, device)
         )
         self._schedules = schedules
-        self._workspace = workspace.Workspace(p2p, self._memory, machine_of(device))
-        self._watch = Watch(p2p, self._memory.report)
+        self._workspace = workspace.Workspace(wire, self._memory, machine_of(device))
+        self._watch = Watch(wire, self._memory.report)
         if device.type != "cpu":
             self._watch.log_in_background()
 
@@ -129,7 +131,7 @@ class TritonBackend(Backend):
     def _why_not_here(self) -> str | None:
         on_cpu = self.device.type == "cpu"
         interprets = os.environ.get("TRITON_INTERPRET", "").lower() in _TRUE
-        if self.p2p.size > MOST_RANKS:
+        if self.wire.size > MOST_RANKS:
             return f"it serves at most {MOST_RANKS} ranks"
         if on_cpu and not interprets:
             return "on a CPU it needs Triton's interpreter (TRITON_INTERPRET=1)"

@@ -17,7 +17,7 @@ from tp_layers.kernels.backends.triton.flags import (
     signal,
     wait,
 )
-from tp_layers.kernels.comm.schedule import Round
+from tp_layers.kernels.comm.rounds import Round
 
 
 @triton.jit(do_not_specialize=["rank", "checksum", "timeout_ms", "other_is_read"])

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_layers.kernels.backends.triton.intrinsics import dot, rounded
-from tp_layers.kernels.comm.schedule import ceil_div
+from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.kernels.compute.int8 import BLOCK, largest_value, packed_width
 
 _BLOCKS = 64  # for each program

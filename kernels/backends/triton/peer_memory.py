@@ -13,7 +13,7 @@ from torch import Tensor
 from tp_layers.kernels.backends.shm.segment import Segment
 from tp_layers.kernels.backends.triton.protocol import MOST_RANKS
 from tp_layers.kernels.backends.vendor.cuda import may_share_gpus, require_peer_access
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import BackendUnavailableError
 
 Copies = list[tuple[Tensor, Tensor]]  # (target, source); each starts when the one before has ended
@@ -38,8 +38,8 @@ class PeerMemory:
 
 
 class SharedMemory(PeerMemory):
-    def __init__(self, p2p: PointToPoint, size: int) -> None:
-        self._segment = Segment(p2p, 0, size)
+    def __init__(self, wire: Wire, size: int) -> None:
+        self._segment = Segment(wire, 0, size)
         memory, share = self._segment.memory, self._segment.share
         with torch.inference_mode(False):
             self.of_ranks = list(torch.frombuffer(memory, dtype=torch.uint8).split(share))
@@ -47,8 +47,8 @@ class SharedMemory(PeerMemory):
 
 
 class SymmetricMemory(PeerMemory):
-    def __init__(self, p2p: PointToPoint, size: int, device: torch.device) -> None:
-        require_peer_access(p2p, device)
+    def __init__(self, wire: Wire, size: int, device: torch.device) -> None:
+        require_peer_access(wire, device)
         self._shares_gpu = may_share_gpus()
         symmetric = importlib.import_module("torch.distributed._symmetric_memory")
         problem = None
@@ -57,12 +57,12 @@ class SymmetricMemory(PeerMemory):
                 self._own = symmetric.empty(size, dtype=torch.uint8, device=device)
             except RuntimeError as error:
                 problem = f"cannot allocate symmetric memory ({error})"
-            if objection := p2p.first_objection("setting up peer memory", problem):
+            if objection := wire.first_objection("setting up peer memory", problem):
                 raise BackendUnavailableError(objection)
-            self._handle = symmetric.rendezvous(self._own, p2p.group)
+            self._handle = symmetric.rendezvous(self._own, wire.group)
             self.of_ranks = [
                 self._handle.get_remote_tensor(rank, (size,), torch.uint8)
-                for rank in range(p2p.size)
+                for rank in range(wire.size)
             ]
             self.report = torch.zeros(MOST_RANKS, dtype=torch.int64, device="cpu", pin_memory=True)
         # Two, so that one keeps the link busy while the other starts a copy or sets a flag.

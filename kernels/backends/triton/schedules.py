@@ -13,7 +13,7 @@ from tp_layers.kernels.backends.triton.sum_terms import sum_terms
 from tp_layers.kernels.backends.triton.weight_grad import weight_grad
 from tp_layers.kernels.backends.triton.workspace import Half, Workspace
 from tp_layers.kernels.comm.call import Call
-from tp_layers.kernels.comm.schedule import Round, plan_rounds
+from tp_layers.kernels.comm.rounds import Round, plan_rounds
 from tp_layers.kernels.compute.gemm import LOW_PRECISION, accumulation_dtype
 from tp_layers.kernels.compute.reduce import WeightGradient
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from tp_layers.kernels.comm.schedule import ceil_div
+from tp_layers.kernels.comm.rounds import ceil_div
 
 
 class Tiles(NamedTuple):

@@ -7,15 +7,15 @@ import weakref
 from torch import Tensor
 
 from tp_layers.kernels.backends.triton.protocol import Trouble
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import CommunicationError, timed_out
 
 _POLL_SECONDS = 0.2  # well within the second between a kernel's report and its trap
 
 
 class Watch:
-    def __init__(self, p2p: PointToPoint, report: Tensor) -> None:
-        self._p2p = p2p
+    def __init__(self, wire: Wire, report: Tensor) -> None:
+        self._wire = wire
         self._troubles = report.numpy()
 
     def error(self, op: str) -> CommunicationError | None:
@@ -23,9 +23,9 @@ class Watch:
             return None
         troubles = self._troubles.tolist()
         trouble = min(filter(None, troubles))
-        who = " and ".join(self._p2p.name(r) for r, its in enumerate(troubles) if its == trouble)
+        who = " and ".join(self._wire.name(r) for r, its in enumerate(troubles) if its == trouble)
         if trouble == Trouble.LATE:
-            return timed_out(op, who, self._p2p.timeout())
+            return timed_out(op, who, self._wire.timeout())
         if trouble == Trouble.FAILED:
             return CommunicationError(f"{op}: {who} failed, and has its own error")
         return CommunicationError(

@@ -11,8 +11,8 @@ from tp_layers.kernels.backends.triton.peer_memory import PeerMemory
 from tp_layers.kernels.backends.triton.protocol import ABANDONED, CHECKSUM_BITS, PAGE_BYTES, Word
 from tp_layers.kernels.backends.triton.tiles import Machine
 from tp_layers.kernels.comm.call import Call
-from tp_layers.kernels.comm.p2p import PointToPoint
-from tp_layers.kernels.comm.schedule import Round, ceil_div
+from tp_layers.kernels.comm.rounds import Round, ceil_div
+from tp_layers.kernels.comm.wire import Wire
 
 
 class Half(NamedTuple):
@@ -43,8 +43,8 @@ def stride_of(call: Call) -> int:
 
 
 class Workspace:
-    def __init__(self, p2p: PointToPoint, memory: PeerMemory, machine: Machine) -> None:
-        self._p2p, self._memory, self._machine = p2p, memory, machine
+    def __init__(self, wire: Wire, memory: PeerMemory, machine: Machine) -> None:
+        self._wire, self._memory, self._machine = wire, memory, machine
         self._open: set[int] = set()
         self._last = 1
         with torch.inference_mode(False):  # the views are kept, and must stay writable
@@ -55,30 +55,30 @@ class Workspace:
                 dtype: [[h[PAGE_BYTES:].view(dtype) for h in half] for half in halves]
                 for dtype in (torch.float16, torch.bfloat16)
             }
-            self._stamps = [pages[p2p.rank].narrow(0, Word.STAMP, 1) for pages in self._pages]
+            self._stamps = [pages[wire.rank].narrow(0, Word.STAMP, 1) for pages in self._pages]
             self._arrived = [
-                [page.narrow(0, Word.ARRIVED + p2p.rank, 1) for page in pages]
+                [page.narrow(0, Word.ARRIVED + wire.rank, 1) for page in pages]
                 for pages in self._pages
             ]
         for pages in self._pages:
             words = [0] * (PAGE_BYTES // 8)
             words[Word.REPORT] = memory.report.data_ptr()
-            words[Word.PAGES : Word.PAGES + p2p.size] = (page.data_ptr() for page in pages)
-            pages[p2p.rank].copy_(torch.tensor(words, device="cpu"))  # blocks until it is done
-        p2p.exchange("setting up peer memory", None)  # no rank signals before all pages are clear
+            words[Word.PAGES : Word.PAGES + wire.size] = (page.data_ptr() for page in pages)
+            pages[wire.rank].copy_(torch.tensor(words, device="cpu"))  # blocks until it is done
+        wire.exchange("setting up peer memory", None)  # no rank signals before all pages are clear
 
     def room(self, call: Call) -> int:
         """How many rows of each rank fit in a half."""
-        return self._data[call.dtype][0][0].numel() // (self._p2p.size * stride_of(call))
+        return self._data[call.dtype][0][0].numel() // (self._wire.size * stride_of(call))
 
     def begin(self, call: Call, spans: Round) -> Half:
         """Begins a round in a half that no open round uses. At most two are open at once."""
         index = 1 - self._last if 1 - self._last not in self._open else self._last
         assert index not in self._open
-        rank, stride, rows = self._p2p.rank, stride_of(call), tuple(span.rows for span in spans)
+        rank, stride, rows = self._wire.rank, stride_of(call), tuple(span.rows for span in spans)
         page, other_page = self._pages[index][rank], self._pages[1 - index][rank]
         checksum = zlib.crc32(str(call).encode()) % (1 << CHECKSUM_BITS)
-        begin_round(page, other_page, not self._open, rank, spans, checksum, self._p2p.timeout())
+        begin_round(page, other_page, not self._open, rank, spans, checksum, self._wire.timeout())
         self._open.add(index)
         self._last = index
         data = self._data[call.dtype][index][rank]
@@ -96,7 +96,7 @@ class Workspace:
         flags, stamp = self._arrived[half.number], self._stamps[half.number]
         source, batches = half.data[rows], []
         # Every rank then receives from the next rank first, as its kernels expect.
-        for peer in reversed(self._p2p.peers):
+        for peer in reversed(self._wire.peers):
             payload = [(data[peer][rows], source)] if own.rows else []
             batches.append([*payload, (flags[peer], stamp)])
         self._memory.copy_beside(batches)
@@ -110,6 +110,6 @@ class Workspace:
         """Ends the peers' waits for what this rank will never send. What it has sent stays good."""
         self._memory.join()
         for pages in self._pages:
-            for peer in self._p2p.peers:
+            for peer in self._wire.peers:
                 for flags in (Word.ARRIVED, Word.RELEASED):
-                    pages[peer].narrow(0, flags + self._p2p.rank, 1).bitwise_or_(ABANDONED)
+                    pages[peer].narrow(0, flags + self._wire.rank, 1).bitwise_or_(ABANDONED)

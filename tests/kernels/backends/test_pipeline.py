@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from tp_layers.kernels.backends.pipeline import backend as pipeline
 from tp_layers.kernels.backends.pipeline.routes import plan_steps
-from tp_layers.kernels.comm import p2p
+from tp_layers.kernels.comm import wire
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.stats import busiest_backend, stats
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
@@ -88,7 +88,7 @@ def test_the_accelerators_schedule_is_right_and_cannot_deadlock_nccl(hosts):
     with (
         on_hosts(hosts),
         mock.patch.object(pipeline, "_SOCKETS", pipeline._ACCELERATOR),
-        mock.patch.object(p2p, "_posts_peer_by_peer", lambda on_cpu: False),
+        mock.patch.object(wire, "_posts_peer_by_peer", lambda on_cpu: False),
         posted() as post,
     ):
         for op in OPS:
@@ -117,10 +117,10 @@ def test_the_accelerators_schedule_is_right_and_cannot_deadlock_nccl(hosts):
 
 @on_ranks(3)
 def test_a_piece_is_multiplied_without_waiting_for_the_next():
-    events, wait, multiply = [], p2p.Transfer.wait, Weight.multiply
+    events, wait, multiply = [], wire.Transfer.wait, Weight.multiply
     check_op(at := Setting("pipeline", chunks=1), OPS[0], [40] * 3, 4, [4] * 3)
     with (
-        mock.patch.object(p2p.Transfer, "wait", lambda *a: events.append("wait") or wait(*a)),
+        mock.patch.object(wire.Transfer, "wait", lambda *a: events.append("wait") or wait(*a)),
         mock.patch.object(Weight, "multiply", lambda *a: events.append("GEMM") or multiply(*a)),
     ):
         check_op(at, OPS[0], [40] * 3, 4, [4] * 3)

@@ -35,10 +35,10 @@ def record(rank, refusing=None, chunks=2):
             program.append(("read", peer, step._round))
             return b"refused\0" if dropped and peer == refusing else step._description
 
-    def segment(p2p, header, share):
+    def segment(wire, header, share):
         return SimpleNamespace(memory=Memory(header + RANKS * share), share=share)
 
-    p2p = SimpleNamespace(rank=rank, size=RANKS, peers=[(rank + i) % RANKS for i in (1, 2)])
+    wire = SimpleNamespace(rank=rank, size=RANKS, peers=[(rank + i) % RANKS for i in (1, 2)])
     flags = SimpleNamespace(
         wait=wait, publish=lambda _, value: program.append(("publish", rank, value))
     )
@@ -49,7 +49,7 @@ def record(rank, refusing=None, chunks=2):
             shm, "sum_parts", lambda *_: program.append(("read all", None, step._round))
         ),
     ):
-        backend = shm.SharedMemoryBackend(p2p, torch.device("cpu"))
+        backend = shm.SharedMemoryBackend(wire, torch.device("cpu"))
         step, dropped = backend._step, False
         call = Call("op", torch.float32, (4,) * RANKS, 1, chunks)
         shard, whole = torch.zeros(4, 1), torch.zeros(4 * RANKS, 1)

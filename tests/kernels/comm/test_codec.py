@@ -11,10 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tp_layers import ColumnParallelLinear, RowParallelLinear, gather_sequence
 from tp_layers.kernels import BackendUnavailableError, FallbackWarning, RankMismatchError, coc_ops
-from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.reference import ReferenceBackend
-from tp_layers.kernels.comm.call import Int8Call
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.recipes.verify.int8_cases import check_compressed_op
 from tp_layers.recipes.verify.layer_cases import check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
@@ -23,13 +21,6 @@ from tp_layers.recipes.verify.setting import Setting
 from ranks import on_ranks
 
 INT8 = Setting(compress="int8")
-
-
-def test_a_compressed_call_has_the_fields_of_any_call_but_equals_none():
-    fields = "row_backward", torch.float32, (1, 1), 64, None, False
-    exact, packed = Call(*fields), Int8Call(*fields)
-    assert tuple(packed) == fields and exact != packed and len({exact, packed}) == 2
-    assert packed._replace(chunks=2).parts[0].compress == "int8"
 
 
 @on_ranks(2, 3)
@@ -82,14 +73,14 @@ def test_a_layer_sends_33_bytes_for_64_and_recomputes_the_same():
         mlp = torch.nn.Sequential(column, RowParallelLinear(8, 128, False, **options))
         x = torch.randn(40, 128, dtype=torch.bfloat16, requires_grad=True)
         mlp(x)
-        with mock.patch.object(PointToPoint, "post", autospec=True, side_effect=post) as spy:
+        with mock.patch.object(Wire, "post", autospec=True, side_effect=post) as spy:
             (
                 checkpoint(mlp, x, use_reentrant=False) if recompute else mlp(x)
             ).square().sum().backward()
         sent = sum(tensor.nbytes for call in spy.call_args_list for _, tensor in call.args[2])
         return sent, [x.grad, *(parameter.grad for parameter in mlp.parameters())]
 
-    post = PointToPoint.post
+    post = Wire.post
     sent, grads = step("int8")
     assert sent / step(None)[0] == 33 / 64
     assert all(map(torch.equal, grads, step("int8", recompute=True)[1]))

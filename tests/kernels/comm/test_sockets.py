@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from tp_layers import SequenceParallelLSTM
 from tp_layers.kernels import CommunicationError, FallbackWarning, RankMismatchError
-from tp_layers.kernels.comm.group import group_of
 from tp_layers.kernels.comm.sockets import sockets_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.recipes.verify.layer_cases import check_lstm
 from tp_layers.recipes.verify.setting import Setting
 
@@ -21,13 +21,13 @@ OPTIONS = {"sequence_parallel": False, "route": "units", "backend": "pipeline"}
 
 @on_ranks(3)
 def test_messages_larger_than_the_buffers_pass_in_order_and_may_be_awaited_in_any():
-    p2p = group_of(None).communicator.p2p
-    sockets, posted = sockets_of(p2p, "a test"), []
+    wire = group_of(None).communicator.wire
+    sockets, posted = sockets_of(wire, "a test"), []
     for size in (3_000_000, 0, 5):
-        sends = [(peer, torch.arange(size) + p2p.rank) for peer in p2p.peers]
-        receives = [(peer, torch.empty(size, dtype=torch.int64)) for peer in p2p.peers]
+        sends = [(peer, torch.arange(size) + wire.rank) for peer in wire.peers]
+        receives = [(peer, torch.empty(size, dtype=torch.int64)) for peer in wire.peers]
         posted.append((sockets.post("a test", sends, receives), receives))
-    for transfer, receives in posted[:: 1 if p2p.rank else -1]:
+    for transfer, receives in posted[:: 1 if wire.rank else -1]:
         transfer.wait()
         for peer, tensor in receives:
             assert torch.equal(tensor, torch.arange(len(tensor)) + peer)
@@ -35,9 +35,9 @@ def test_messages_larger_than_the_buffers_pass_in_order_and_may_be_awaited_in_an
 
 @on_ranks(2)
 def test_a_large_message_travels_while_nobody_waits():
-    p2p = group_of(None).communicator.p2p
-    sent, arriving, (peer,) = torch.ones(8 << 20), torch.zeros(8 << 20), p2p.peers
-    transfer = sockets_of(p2p, "a test").post("a test", [(peer, sent)], [(peer, arriving)])
+    wire = group_of(None).communicator.wire
+    sent, arriving, (peer,) = torch.ones(8 << 20), torch.zeros(8 << 20), wire.peers
+    transfer = sockets_of(wire, "a test").post("a test", [(peer, sent)], [(peer, arriving)])
     deadline = time.monotonic() + 60
     while not arriving[-1]:
         assert time.monotonic() < deadline

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.models.lm import config as model_config
 from tp_layers.models.lm.huggingface_config import config_from, config_to
 from tp_layers.models.lm.huggingface_weights import weights_to

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tp_layers.kernels.comm.group import Group
+from tp_layers.kernels.runtime.group import Group
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.weights import Shard
 from tp_layers.recipes.checkpoint import stored_tensor

@@ -12,7 +12,7 @@ from tp_layers.kernels import coc_ops
 from tp_layers.kernels.backends.peer import PeerBackend
 from tp_layers.kernels.backends.plain import PlainBackend
 from tp_layers.kernels.backends.transport import Transport
-from tp_layers.kernels.comm import p2p
+from tp_layers.kernels.comm import wire
 
 from simulator import fake_gpu, lstm, timeline
 from simulator.cases import (
@@ -52,8 +52,8 @@ def seconds(trace, machine=H100):
 def check_planted_races_are_found():
     with megatron_on(H100, 4) as gpu:
         for backend, planted in [
-            ("plain", mock.patch.object(p2p.Transfer, "wait", lambda self: None)),
-            ("pipeline", mock.patch.object(p2p.Transfer, "wait", lambda self: None)),
+            ("plain", mock.patch.object(wire.Transfer, "wait", lambda self: None)),
+            ("pipeline", mock.patch.object(wire.Transfer, "wait", lambda self: None)),
             ("peer", mock.patch.object(fake_gpu._CudaStream, "wait_stream", lambda *_: None)),
             ("peer", mock.patch.object(PeerBackend, "_publish", _publish_with_an_early_event)),
         ]:

@@ -22,8 +22,8 @@ from torch.utils._pytree import tree_leaves
 
 from tp_layers.kernels import custom_op
 from tp_layers.kernels.backends import Backend
-from tp_layers.kernels.comm import tuning
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
+from tp_layers.kernels.runtime import tuning
 
 from simulator import timeline
 from simulator.trace import Barrier, Collective, Gemm, MemoryPass, Messages, Stream, Trace, races
@@ -305,7 +305,7 @@ def _stand_ins(gpu):
     machine, host = gpu.machine, socket.gethostname()
     batch_isend_irecv = dist.batch_isend_irecv
 
-    def exchange(p2p, op, value):
+    def exchange(wire, op, value):
         """Each peer answers as this rank does, but for its own host and GPU."""
         gpu.host_waits("its peers")
 
@@ -315,7 +315,7 @@ def _stand_ins(gpu):
             own = {host: f"{host}{'+' * (rank // machine.gpus_per_host)}", "GPU-0": f"GPU-{rank}"}
             return own.get(value, value)
 
-        return [answer(rank, value) for rank in range(p2p.size)]
+        return [answer(rank, value) for rank in range(wire.size)]
 
     def torchs_workspace(group_name, min_size, latest=[]):  # noqa: B006
         if not latest or latest[0].size < min_size:
@@ -351,7 +351,7 @@ def _stand_ins(gpu):
     yield mock.patch.object(dist, "batch_isend_irecv", batch)
     yield mock.patch.object(_Nccl, "gpu", gpu)
     # Fake tensors hold no values, so there is nothing to exchange or to check.
-    yield mock.patch.object(PointToPoint, "exchange", exchange)
+    yield mock.patch.object(Wire, "exchange", exchange)
     yield mock.patch.object(Backend, "trusted", True)
     # Predicted times have no noise.
     yield mock.patch.multiple(tuning, clock=gpu.clock, _ROUNDS=1)

@@ -23,10 +23,10 @@ from tp_layers.kernels.backends.triton.protocol import Trouble
 from tp_layers.kernels.backends.triton.tiles import ARCHITECTURES, Machine
 from tp_layers.kernels.backends.triton.watch import Watch
 from tp_layers.kernels.comm import codec
-from tp_layers.kernels.comm.group import group_of
-from tp_layers.kernels.comm.p2p import PointToPoint
-from tp_layers.kernels.comm.schedule import Span
+from tp_layers.kernels.comm.rounds import Span
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import LOW_PRECISION
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.recipes.parallel import start_megatron
 from tp_layers.recipes.verify.layer_cases import check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
@@ -264,7 +264,7 @@ def test_the_steps_for_a_gpu_can_be_rehearsed(stress):
 
 def test_a_report_is_logged_although_the_host_makes_no_call(caplog):
     report = torch.zeros(16, dtype=torch.int64)
-    watch = Watch(PointToPoint(None), report)
+    watch = Watch(Wire(None), report)
     watch.log_in_background()
     assert watch.error("op") is None
     with caplog.at_level(logging.ERROR, "tp_layers"):

@@ -15,9 +15,9 @@ import torch
 
 from tp_layers.kernels import settings
 from tp_layers.kernels.backends.base import Backend
-from tp_layers.kernels.comm import tuning_cache
 from tp_layers.kernels.comm.call import LINEAR_OPS, Call, Op
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
+from tp_layers.kernels.runtime import tuning_cache
 
 _logger = logging.getLogger("tp_layers")
 
@@ -58,32 +58,32 @@ def is_on(device: torch.device) -> bool:
 
 
 def choose(
-    p2p: PointToPoint,
+    wire: Wire,
     name: str,
     candidates: list[Candidate],  # stock's schedule first
     rehearse: Callable[[Candidate], object],  # runs the call without any lasting effect
 ) -> Candidate:
     """All ranks call this together, and get the same answer. Rank 0 alone uses the cache."""
     by_name, device = {str(c): c for c in candidates}, candidates[0].backend.device
-    key = tuning_cache.key(p2p, device, name, list(by_name))
+    key = tuning_cache.key(wire, device, name, list(by_name))
 
     def from_rank_0(answer: Callable[[], str | None]) -> str | None:
-        return p2p.exchange(name, answer() if p2p.rank == 0 else None)[0]
+        return wire.exchange(name, answer() if wire.rank == 0 else None)[0]
 
     how = "as stored"
     if (winner := from_rank_0(lambda: tuning_cache.load(key))) is None:
-        seconds = dict(zip(by_name, _time_all(p2p, name, candidates, rehearse), strict=True))
+        seconds = dict(zip(by_name, _time_all(wire, name, candidates, rehearse), strict=True))
         stock, best = str(candidates[0]), min(seconds, key=seconds.__getitem__)
         best = best if seconds[best] < _MARGIN * seconds[stock] else stock
         winner = from_rank_0(lambda: tuning_cache.store(key, best))
         how = ", ".join(f"{candidate}: {1e3 * t:.3f} ms" for candidate, t in seconds.items())
-    if p2p.rank == 0:
+    if wire.rank == 0:
         _logger.info("tp-layers: %s runs on %s (%s)", name, winner, how)
     return by_name[str(winner)]
 
 
 def _time_all(
-    p2p: PointToPoint,
+    wire: Wire,
     name: str,
     candidates: list[Candidate],
     rehearse: Callable[[Candidate], object],
@@ -97,7 +97,7 @@ def _time_all(
             for _ in range(_REPEATS):
                 rehearse(candidate)
             times.append((clock(candidate.backend.device) - start) / _REPEATS)
-    by_rank = p2p.exchange(name, [round(statistics.median(times), 9) for times in samples])
+    by_rank = wire.exchange(name, [round(statistics.median(times), 9) for times in samples])
     return [max(seconds) for seconds in zip(*by_rank, strict=True)]
 
 

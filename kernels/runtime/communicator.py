@@ -18,10 +18,9 @@ from tp_layers.kernels import settings
 from tp_layers.kernels.backends import registry
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.self_check import self_check
-from tp_layers.kernels.comm import tuning
 from tp_layers.kernels.comm.call import COMPRESSIBLE, Call, Op
 from tp_layers.kernels.comm.capture import is_capturing
-from tp_layers.kernels.comm.p2p import PointToPoint, Transfer, shorten
+from tp_layers.kernels.comm.wire import Transfer, Wire, shorten
 from tp_layers.kernels.errors import (
     BackendUnavailableError,
     CommunicationError,
@@ -29,6 +28,7 @@ from tp_layers.kernels.errors import (
     RankMismatchError,
     warn_once,
 )
+from tp_layers.kernels.runtime import tuning
 from tp_layers.kernels.stats import count
 
 _Result = TypeVar("_Result")
@@ -51,7 +51,7 @@ class _Choice(NamedTuple):
 
 class Communicator:
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
-        self.p2p = PointToPoint(process_group)
+        self.wire = Wire(process_group)
         self._is_forked = False
         _alive.add(self)
         # A group serves one call at a time. Other threads wait for the lock. The thread that holds
@@ -81,9 +81,9 @@ class Communicator:
         A timing may repeat `work`. If that would do harm, `rehearsal` makes a harmless twin.
         """
         key = call, device, forced, features
-        if self.p2p.size == 1:
+        if self.wire.size == 1:
             if (choice := self._chosen.get(key)) is None:
-                choice = self._remember(key, _Choice.of(registry.ORACLE(self.p2p, device), call))
+                choice = self._remember(key, _Choice.of(registry.ORACLE(self.wire, device), call))
             count(choice.counted)
             return work(choice.backend, call)
         if self._is_forked:
@@ -91,10 +91,10 @@ class Communicator:
         with self._lock:
             self._check_usable(call.op)
             try:
-                self._busy, self.p2p.device = True, device
+                self._busy, self.wire.device = True, device
                 if settings.check() and not is_capturing(device):
                     described = f"{call} on {device.type}, backend {forced or 'auto'}"
-                    self.p2p.compare(call.op, described)
+                    self.wire.compare(call.op, described)
                 if (choice := self._chosen.get(key)) is not None:
                     self._tell_first_choice(type(choice.backend), call, device, forced)
                 else:
@@ -109,7 +109,7 @@ class Communicator:
             except BaseException as failure:
                 self._fail(f"{type(failure).__name__}: {failure}")
                 if isinstance(failure, ConnectionLostError) and device.type == "cpu":
-                    self.p2p.roll_call(seconds=0.5)  # wakes peers that wait for this rank
+                    self.wire.roll_call(seconds=0.5)  # wakes peers that wait for this rank
                 raise
             finally:
                 self._busy = False
@@ -118,7 +118,7 @@ class Communicator:
 
     def refuse(self, error: Exception, forced: str | None) -> None:
         """Takes the place of a call with a bad argument, so that the peers need not wait for it."""
-        if self.p2p.size == 1 or self._is_forked:
+        if self.wire.size == 1 or self._is_forked:
             return
         reason = f"refused its arguments: {error}"
         with self._lock:
@@ -143,14 +143,14 @@ class Communicator:
             return opened
         if is_capturing(device):
             unready = BackendUnavailableError("it must run once before a graph is captured")
-            return kind(self.p2p, device) if kind in (registry.STOCK, registry.ORACLE) else unready
+            return kind(self.wire, device) if kind in (registry.STOCK, registry.ORACLE) else unready
         size = settings.workspace_bytes(device.type) / settings.MIB
         options = f"workspace {size:g} MiB, {_timing(device)}"
-        self.p2p.compare(op, f"backend {kind.name} on {device.type}, {options}")
+        self.wire.compare(op, f"backend {kind.name} on {device.type}, {options}")
         try:
-            if objection := self.p2p.first_objection(op, kind.why_unavailable()):
+            if objection := self.wire.first_objection(op, kind.why_unavailable()):
                 raise BackendUnavailableError(objection)
-            opened = kind(self.p2p, device)
+            opened = kind(self.wire, device)
             if not kind.trusted:
                 opened.failed_ops = self_check(opened)
             if kind is registry.candidates(device)[0]:
@@ -164,7 +164,7 @@ class Communicator:
         self._failure = "the process group has been destroyed"
         for backends in (self._opened, self._first_choices, self._chosen, self._timed):
             backends.clear()  # frees their memory
-        self.p2p.close()
+        self.wire.close()
 
     # Choosing. Every rank reaches the same answer, since all that counts is in the Call.
 
@@ -190,7 +190,7 @@ class Communicator:
             self._compare_codec(call, device, compress)
             candidates, work = self._candidates(call, device), rehearsal()
             self._timed[name, device] = tuning.choose(
-                self.p2p,
+                self.wire,
                 name,
                 candidates,
                 lambda c: work(c.backend, call._replace(chunks=c.chunks)),
@@ -257,20 +257,20 @@ class Communicator:
     def _compare_codec(self, call: Call, device: torch.device, compress: str | None) -> None:
         """Once, since a flag that only some ranks got would have them misread each other."""
         if call.op in COMPRESSIBLE and not self._codec_compared and not is_capturing(device):
-            self.p2p.compare(call.op, f"{call.op} with compress={compress}, {_timing(device)}")
+            self.wire.compare(call.op, f"{call.op} with compress={compress}, {_timing(device)}")
             self._codec_compared = True
 
     def _announce_refusal(self, reason: str, forced: str | None) -> None:
         if settings.check():
-            self.p2p.exchange("a refused call", shorten(reason))
+            self.wire.exchange("a refused call", shorten(reason))
             return
-        device = self.p2p.device or self.p2p.control_device
+        device = self.wire.device or self.wire.control_device
         if device.type == "cpu" and not self._opened:  # the peers are setting up now
             self._first_able(Call(Op.ALL_REDUCE, torch.float32, (0,), 0), device, forced)
         if (first := self._first_choices.get(device)) is not None and first.refuse(reason):
             return
-        if self.p2p.control_device.type == "cpu":
-            self._refusal = self.p2p.roll_call(seconds=5), reason
+        if self.wire.control_device.type == "cpu":
+            self._refusal = self.wire.roll_call(seconds=5), reason
         else:  # on NCCL and HCCL, any message would be taken for the peers' data
             self._fail(reason)
 

@@ -18,10 +18,10 @@ from torch.distributed import ProcessGroup
 from tp_layers.kernels import framework, settings
 from tp_layers.kernels.backends.registry import backend_named
 from tp_layers.kernels.comm import codec
-from tp_layers.kernels.comm.call import Call, Int8Call, Op
-from tp_layers.kernels.comm.communicator import Communicator, Work
-from tp_layers.kernels.comm.schedule import split_sizes
+from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.errors import CommunicationError
+from tp_layers.kernels.runtime.communicator import Communicator, Work
 
 _Error = TypeVar("_Error", bound=Exception)
 _Result = TypeVar("_Result")
@@ -65,8 +65,8 @@ class Group:
                 backend_named(forced)
         except ValueError as error:
             raise self.refuse(error) from None
-        kind = Int8Call if compress and codec.applies(op, like.dtype, width) else Call
-        call = kind(op, like.dtype, tuple(splits), width, chunks, by_rank)
+        packed = compress if compress and codec.applies(op, like.dtype, width) else None
+        call = Call(op, like.dtype, tuple(splits), width, chunks, by_rank, packed)
         communicator = _entry(self.name)[1]
         return communicator.run(call, like.device, forced, work, features, rehearsal, compress)
 
@@ -161,7 +161,7 @@ def _group(process_group: ProcessGroup | None, options: _Options) -> Group:
             communicator = _communicators[key] = Communicator(process_group)
             if process_group is not None:
                 weakref.finalize(process_group, _forget, key).atexit = False
-        rank, size = communicator.p2p.rank, communicator.p2p.size
+        rank, size = communicator.wire.rank, communicator.wire.size
         name = f"group {next(_numbers)}, rank {rank} of {size}, {backend}, {chunks}, {compress}"
         group = Group(name, rank, size, *options)
         group = _by_options.setdefault((key, options), group)  # another thread's, perhaps

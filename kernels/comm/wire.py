@@ -93,7 +93,7 @@ def _block_on_each(transfers: "queue.SimpleQueue[Transfer | None]") -> None:
         del transfer  # its works would keep a destroyed group's sockets open
 
 
-class PointToPoint:
+class Wire:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         # Starting at the next rank spreads the first reads and sends over all of them.

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from tp_layers.kernels import settings
-from tp_layers.kernels.comm.p2p import PointToPoint
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import warn_once
 
 FORMAT = 1
@@ -23,7 +23,7 @@ Key = dict[str, Any]
 _PACKAGES = ("tp-layers", "triton", "torch-npu", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
-def key(p2p: PointToPoint, device: torch.device, call: str, candidates: list[str]) -> Key:
+def key(wire: Wire, device: torch.device, call: str, candidates: list[str]) -> Key:
     """All ranks call this together. It has no host's name, since a resumed job gets other hosts."""
     versions = {"torch": str(torch.__version__)}
     for package in _PACKAGES:
@@ -38,8 +38,8 @@ def key(p2p: PointToPoint, device: torch.device, call: str, candidates: list[str
         "call": call,
         "candidates": candidates,
         "device": hardware,
-        "hosts": p2p.hosts,
-        "transport": str(dist.get_backend(p2p.group)),
+        "hosts": wire.hosts,
+        "transport": str(dist.get_backend(wire.group)),
         "hardware_queues": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS"),
         "workspace_bytes": settings.workspace_bytes(device.type),
         "versions": versions,

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from tp_layers import ColumnParallelLinear, functional, stats
 from tp_layers.autograd import Plan
 from tp_layers.kernels import FallbackWarning, RankMismatchError
-from tp_layers.kernels.comm import tuning, tuning_cache
-from tp_layers.kernels.comm.group import group_of
+from tp_layers.kernels.runtime import tuning, tuning_cache
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.recipes.verify.layer_cases import check_mlp
 from tp_layers.recipes.verify.op_cases import check_op
 from tp_layers.recipes.verify.setting import Setting
@@ -30,13 +30,13 @@ def timing(cache, **seconds):
     """Each candidate takes seconds[its name with underscores], or 1. Yields what was timed."""
     now, timed, time_all = [0.0], [], tuning._time_all
 
-    def with_our_clock(p2p, name, candidates, rehearse):
+    def with_our_clock(wire, name, candidates, rehearse):
         def run(candidate):
             rehearse(candidate)
             now[0] += seconds.get(str(candidate).replace(" ", "_"), 1)
 
         timed.append(name)
-        return time_all(p2p, name, candidates, run)
+        return time_all(wire, name, candidates, run)
 
     with (
         mock.patch.dict(os.environ, TP_LAYERS_TUNE="1", TP_LAYERS_CACHE_DIR=str(cache)),

@@ -1,0 +1,1 @@
+"""Which backend takes a call, and keeping the ranks in step."""
