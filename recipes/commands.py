@@ -114,8 +114,8 @@ class Bench:
         "lstm",
         "step",
     )
-    """What to time: the fused ops, an MLP, an LSTM, a training step, a step over a slowed link,
-    or a transformers Llama."""
+    """What to time: the fused ops, an MLP, an LSTM, a training step, an exchange and a step over
+    a slowed link, or a transformers Llama."""
     shapes: tuple[str, ...] = ()
     """For one suite. ops: MxKxN; mlp: TOKENSxWIDTHxFFN;
     lstm: STEPSxBATCHxWIDTH; step, link and transformers: CONTEXTxBATCHxWIDTH."""
@@ -123,8 +123,8 @@ class Bench:
     """Default: bf16, or fp32 on a CPU without bf16 instructions."""
     model: Literal["gpt", "llama", "lstm"] = "gpt"
     """Of the step and link suites."""
-    layers: int = 2
-    """Of the step, link and transformers suites."""
+    layers: int = 0
+    """Default: 8 in the link suite, and 2 in the step and transformers suites."""
     interface: str = ""
     """The network interface whose rate the link suite limits while it runs. That needs root."""
     variants: tuple[str, ...] = ()
@@ -137,9 +137,13 @@ class Bench:
     """Chunks for each rank's rows. 0 means automatic."""
     coc_compress: Literal["off", "int8"] = "off"
     """Time ours with 8 bits on the wire. The variant `exact` is then ours without."""
-    busy: float = 0.5
+    link_cases: tuple[Literal["exchange", "step"], ...] = ("exchange", "step")
+    """What the link suite times."""
+    busy: tuple[float, ...] = ()
     """The link suite limits the link until an exact step's bytes take this many times its
-    computation."""
+    computation. Default: 1, unless there is --gbits."""
+    gbits: tuple[float, ...] = ()
+    """Fixed rates for the link suite, in Gbit/s. Default: 0.4, for the exchange alone."""
     seconds: float = 1.5
     """Time to spend on a case, beyond three rounds."""
     device: Device = "auto"

@@ -9,7 +9,11 @@ set -euo pipefail
 rate=${1:?usage: two_hosts.sh RATE COMMAND [ARGUMENTS]}
 shift
 python=${PYTHON:-python3}
-hosts=("tpl$$a" "tpl$$b")
+# Both hosts see the machine's own /dev/shm here, for `bench link`'s limit.
+TWO_HOSTS_COMMON_SHM=$(mktemp -d -t "tp-layers-$$-XXXXXXXX")
+export TWO_HOSTS_COMMON_SHM
+name=$(basename "$TWO_HOSTS_COMMON_SHM")
+hosts=("$name-a" "$name-b")
 launchers=()
 
 clean_up() {
@@ -17,6 +21,7 @@ clean_up() {
         ip netns pids "$host" 2>/dev/null | xargs -r kill -9 2>/dev/null || true
         ip netns delete "$host" 2>/dev/null || true
     done
+    rmdir "$TWO_HOSTS_COMMON_SHM"
 }
 trap clean_up EXIT
 trap 'exit 130' INT TERM
@@ -32,10 +37,11 @@ for rank in 0 1; do
 done
 
 threads=$(($(nproc) / 2))
+# `ip netns exec` has a mount namespace of its own, so these mounts are one host's alone.
+mounts='mount --bind /dev/shm "$TWO_HOSTS_COMMON_SHM" && mount -t tmpfs tmpfs /dev/shm'
 for rank in 0 1; do
-    # `ip netns exec` has a mount namespace of its own, so the new /dev/shm is this host's alone.
     GLOO_SOCKET_IFNAME=wire OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 0 ? threads : 1))} \
-        ip netns exec "${hosts[$rank]}" sh -c 'mount -t tmpfs tmpfs /dev/shm && exec "$@"' sh \
+        ip netns exec "${hosts[$rank]}" sh -c "$mounts"' && exec "$@"' sh \
         "$python" -m torch.distributed.run --nnodes 2 --node-rank "$rank" --nproc-per-node 1 \
         --master-addr 10.77.0.1 --local-addr "10.77.0.$((rank + 1))" -m tp_layers "$@" &
     launchers+=($!)

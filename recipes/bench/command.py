@@ -6,8 +6,9 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -30,14 +31,13 @@ _DTYPES = {
     "fp32": torch.float32,
     "fp64": torch.float64,
 }
-_AGAINST = {  # what the variant `torch` is
-    "ops": "torch's collective and matmul",
-    "mlp": "torch's collectives and matmuls",
-    "lstm": "nn.LSTM",
-    "step": "stock Megatron",
-    "link": "stock Megatron",
-    "transformers": "transformers' own tp_plan",
-}
+_LAYERS = 2
+
+
+class _Suite(NamedTuple):
+    cases: Callable[..., Iterator[tuple[str, dict[str, Variant]]]]  # of a shape, dtype and device
+    shapes: tuple[str, ...]
+    against: str  # what the variant `torch` is
 
 
 def bench(command: Bench) -> int:
@@ -54,31 +54,34 @@ def bench(command: Bench) -> int:
             raise UserError(
                 f"torch's collectives need the first size of {shape} to divide by {ranks}"
             )
-    if unknown := set(command.variants) - {*report.BASELINES, "gemm"}:
-        raise UserError(
-            f"unknown variant {unknown.pop()!r}: choose from {', '.join(report.BASELINES)}, gemm"
-        )
+    known = (*report.BASELINES, "gemm", *link_suite.VARIANTS)
+    if unknown := set(command.variants) - set(known):
+        raise UserError(f"unknown variant {unknown.pop()!r}: choose from {', '.join(known)}")
     if "link" in command.suites:
-        link_suite.check_arguments(command.interface, command.busy)
+        link_suite.check_arguments(command)
     return launch(functools.partial(_bench_on_rank, command), ranks, command.device)
 
 
-def _suites(command: Bench, device: torch.device) -> dict[str, tuple[Any, tuple[str, ...]]]:
-    suites: dict[str, tuple[Any, tuple[str, ...]]] = {
-        "ops": (op_suite.cases, op_suite.SHAPES),
-        "mlp": (layer_suites.mlp_cases, layer_suites.MLP_SHAPES),
-        "lstm": (layer_suites.lstm_cases, layer_suites.LSTM_SHAPES),
-        "transformers": (
-            functools.partial(transformers_suite.cases, command.layers),
+def _suites(command: Bench, device: torch.device) -> dict[str, _Suite]:
+    suites = {
+        "ops": _Suite(op_suite.cases, op_suite.SHAPES, "torch's collective and matmul"),
+        "mlp": _Suite(
+            layer_suites.mlp_cases, layer_suites.MLP_SHAPES, "torch's collectives and matmuls"
+        ),
+        "lstm": _Suite(layer_suites.lstm_cases, layer_suites.LSTM_SHAPES, "nn.LSTM"),
+        "transformers": _Suite(
+            functools.partial(transformers_suite.cases, command.layers or _LAYERS),
             transformers_suite.SHAPES,
+            "transformers' own tp_plan",
         ),
     }
     if {"step", "link"} & {*command.suites}:
         start_megatron(device, dist.get_world_size())
         from tp_layers.recipes.bench import step_suite
 
-        cases = functools.partial(step_suite.cases, command.model, command.layers)
-        suites["step"] = suites["link"] = cases, step_suite.SHAPES
+        for name, layers in (("step", _LAYERS), ("link", link_suite.LAYERS)):
+            cases = functools.partial(step_suite.cases, command.model, command.layers or layers)
+            suites[name] = _Suite(cases, step_suite.SHAPES, "stock Megatron")
     return suites
 
 
@@ -89,36 +92,18 @@ def _bench_on_rank(command: Bench, device: torch.device) -> None:
         os.environ["TP_LAYERS_BACKEND"] = command.backend
     if command.coc_parallel_num:
         os.environ["TP_LAYERS_CHUNKS"] = str(command.coc_parallel_num)
-    suites, rows = _suites(command, device), []
+    suites = _suites(command, device)
     machine = (
         f"{dist.get_world_size()} ranks, each {describe_device(device)}; torch {torch.__version__}"
     )
     say(machine)
     dtypes = _fair_dtypes(command, device)
     say(report.heading())
-    for suite, dtype in itertools.product(command.suites, dtypes):
-        cases, default_shapes = suites[suite]
-        for shape in command.shapes or default_shapes:
-            torch.manual_seed(0)
-            for case, variants in cases(tuple(map(int, shape.split("x"))), _DTYPES[dtype], device):
-                if command.coc_compress != "off":
-                    variants = compressed(command.coc_compress, variants)
-                wanted = ("ours", *(command.variants or variants))
-                chosen = {name: variant for name, variant in variants.items() if name in wanted}
-                labels = {"case": case, "shape": shape, "dtype": dtype, "against": _AGAINST[suite]}
-                backend = _backend_of(variants["ours"])
-                if suite == "link":
-                    results, figures = link_suite.measure_hidden(
-                        command.interface, command.busy, variants, command.seconds, device
-                    )
-                    labels["case"] = f"{case}, {figures['bits_a_second'] / 1e9:.2f} Gbit/s"
-                else:
-                    results, figures = measure(chosen, command.seconds, device), {}
-                rows.append(report.summarize(results, **labels, backend=backend) | figures)
-                say(report.line(rows[-1]))
-                if "exact_bytes_sent" in figures:
-                    share = figures["bytes_sent"] / figures["exact_bytes_sent"]
-                    say(f"  it sends {share:.3f}× the bytes of the exact step")
+    rows = []
+    for suite in command.suites:
+        for row in _rows(command, suite, suites[suite], dtypes, device):
+            rows.append(row)
+            say("\n".join([report.line(row), *report.link_lines(row)]))
     say("\n".join([*report.mean_lines(rows), "", report.LEGEND]))
     if dist.get_rank() == 0:
         out = Path(command.out)
@@ -128,6 +113,35 @@ def _bench_on_rank(command: Bench, device: torch.device) -> None:
         )
         plot(rows, machine, out / "bench.png")
         say(f"wrote {out / 'bench.json'} and {out / 'bench.png'}")
+
+
+def _rows(
+    command: Bench, name: str, suite: _Suite, dtypes: tuple[str, ...], device: torch.device
+) -> Iterator[report.Row]:
+    if name == "link" and "exchange" in command.link_cases:
+        shape = "x".join(map(str, link_suite.EXCHANGE_SHAPE))
+        labels = {"case": "exchange", "shape": shape, "dtype": "fp32"}
+        labels |= {"against": "torch's all-gather", "backend": "pipeline"}
+        for results, figures in link_suite.time_exchange(command, device):
+            yield report.summarize_link(results, figures, **labels)
+    if name == "link" and "step" not in command.link_cases:
+        return
+    for dtype, shape in itertools.product(dtypes, command.shapes or suite.shapes):
+        torch.manual_seed(0)
+        sizes = tuple(map(int, shape.split("x")))
+        for case, variants in suite.cases(sizes, _DTYPES[dtype], device):
+            if command.coc_compress != "off":
+                variants = compressed(command.coc_compress, variants)
+            labels = {"case": case, "shape": shape, "dtype": dtype, "against": suite.against}
+            backend = _backend_of(variants["ours"])
+            if name == "link":
+                for results, figures in link_suite.time_step(command, variants, device):
+                    yield report.summarize_link(results, figures, **labels, backend=backend)
+            else:
+                wanted = ("ours", *(command.variants or variants))
+                chosen = {key: variant for key, variant in variants.items() if key in wanted}
+                results = measure(chosen, command.seconds, device)
+                yield report.summarize(results, **labels, backend=backend)
 
 
 def _fair_dtypes(command: Bench, device: torch.device) -> tuple[str, ...]:

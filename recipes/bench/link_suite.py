@@ -1,95 +1,164 @@
-"""How much of a slow link's time a whole step hides.
+"""An exchange and a whole step over a link of a set rate. Run it by scripts/two_hosts.sh.
 
-It counts the bytes that an exact step sends, and then limits the interface to the rate at which
-they take `busy` times the step's computation. Run it on the link of scripts/two_hosts.sh.
+In the exchange, the ranks gather 1 MiB from each other, and the last of them comes 2 ms late.
 
-ours, torch   patched and stock Megatron on the limited link
-exact         with --coc-compress, ours without it on the limited link
-unlimited     ours without the limit
+ours        the backend `pipeline`
+torch       torch's all-gather
+limit       plain sockets
+
+For the step, the rate is either fixed or that at which an exact step's bytes take `busy` times
+its computation.
+
+ours, torch   patched and stock Megatron
+exact         with --coc-compress, ours without it
+limit         the step over shared memory, while plain sockets carry ours' bytes over the link
+unlimited     ours with no limit on the rate
 gemm          ours with the communication removed: the computation
 """
 
+import contextlib
 import operator
+import os
 import statistics
-import subprocess
+import time
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
-import psutil
 import torch
 import torch.distributed as dist
 
+from tp_layers.kernels import ops
+from tp_layers.kernels.backends.shm.backend import SharedMemoryBackend
+from tp_layers.kernels.runtime.group import group_of
+from tp_layers.recipes.bench.link import Link, Ring
+from tp_layers.recipes.bench.switches import on_backend
 from tp_layers.recipes.bench.timing import Measurement, Variant, measure
+from tp_layers.recipes.commands import Bench
 from tp_layers.recipes.errors import UserError
 
-_LIMITED = ("ours", "torch", "exact")
+LAYERS = 8
+VARIANTS = ("limit", "unlimited")  # those that only this suite has
+EXCHANGE_SHAPE = (256, 1024)  # a rank's 1 MiB, in fp32
+_EXCHANGE_GBITS = 0.4
+_SKEW_SECONDS = 2e-3
+_COMMON_MEMORY = "TWO_HOSTS_COMMON_SHM"  # scripts/two_hosts.sh sets it to a tmpfs that both see
+
+Timing = tuple[dict[str, Measurement], dict[str, Any]]  # at one rate, with the row's own figures
 
 
-def check_arguments(interface: str, busy: float) -> None:
-    if not 0.01 <= busy <= 100:
-        raise UserError(f"--busy must be from 0.01 to 100, got {busy}")
-    if interface not in psutil.net_io_counters(pernic=True):
-        raise UserError(
-            "the link suite limits the rate of a network interface, named by --interface. Run: "
-            "scripts/two_hosts.sh none bench link --interface wire"
-        )
-    if "noqueue" not in _tc("show", interface):
-        raise UserError(
-            f"{interface} has a queueing discipline, which the link suite would replace"
-        )
+class _AcrossHosts(SharedMemoryBackend):
+    """Shared memory between two "hosts" that are one machine."""
+
+    name = "shm-across"
+    automatic = False
+
+    def __init__(self, *arguments: Any) -> None:
+        with mock.patch.dict(os.environ, TP_LAYERS_SHM_DIR=os.environ[_COMMON_MEMORY]):
+            super().__init__(*arguments)
 
 
-def measure_hidden(
-    interface: str, busy: float, step: dict[str, Variant], seconds: float, device: torch.device
-) -> tuple[dict[str, Measurement], dict[str, Any]]:
-    """The times, and the row's own figures. `step` has the step suite's variants."""
-    computation = measure({"gemm": step["gemm"]}, seconds / 8, device)["gemm"].seconds
-    bytes_sent = _bytes_sent(interface, step["ours"], device)
-    if bytes_sent < 1 << 12:
-        raise UserError(f"the ranks do not talk over {interface}")
-    figures: dict[str, Any] = {"bytes_sent": bytes_sent}
+def check_arguments(command: Bench) -> None:
+    for flag, values in (("--busy", command.busy), ("--gbits", command.gbits)):
+        for value in values:
+            if not 0.01 <= value <= 1000:
+                raise UserError(f"{flag} must be from 0.01 to 1000, got {value}")
+    Link(command.interface)
+
+
+def time_exchange(command: Bench, device: torch.device) -> Iterator[Timing]:
+    link = Link(command.interface)
+    group = group_of(None, "pipeline")
+    rows, width = EXCHANGE_SHAPE
+    shard = torch.randn(rows, width, device=device)
+    whole = shard.new_empty(group.size * rows, width)
+
+    def skewed(variant: Variant) -> Variant:
+        def run() -> None:
+            if group.rank == group.size - 1:
+                time.sleep(_SKEW_SECONDS)
+            variant()
+
+        return run
+
+    def ours() -> None:
+        ops.all_gather(shard, whole, [rows] * group.size, group.name)
+
+    def over_sockets() -> None:
+        with ring.carrying(whole.nbytes - shard.nbytes):
+            pass
+
+    with contextlib.closing(Ring(link)) as ring:
+        variants = {
+            "ours": skewed(ours),
+            "torch": skewed(lambda: dist.all_gather(list(whole.split(rows)), shard)),
+            "limit": skewed(over_sockets),
+        }
+        figures = {"bytes_sent": _bytes_sent(link, ours, device)}
+        for gbits in command.gbits or (_EXCHANGE_GBITS,):
+            yield _time_at(round(1e9 * gbits), link, variants, figures, command, device)
+
+
+def time_step(command: Bench, step: dict[str, Variant], device: torch.device) -> Iterator[Timing]:
+    """`step` has the step suite's variants."""
+    link = Link(command.interface)
+    figures = {"bytes_sent": _bytes_sent(link, step["ours"], device)}
     if "exact" in step:
-        figures["exact_bytes_sent"] = _bytes_sent(interface, step["exact"], device)
-    bits_a_second = round(8 * figures.get("exact_bytes_sent", bytes_sent) / (busy * computation))
+        figures["exact_bytes_sent"] = _bytes_sent(link, step["exact"], device)
+    rates = [1e9 * gbits for gbits in command.gbits]
+    if command.busy or not rates:
+        computation = measure({"gemm": step["gemm"]}, command.seconds / 8, device)["gemm"].seconds
+        bits = 8 * figures.get("exact_bytes_sent", figures["bytes_sent"])
+        rates += [bits / (busy * computation) for busy in command.busy or (1,)]
 
+    variants = {name: variant for name, variant in step.items() if name != "collective"}
+    variants["unlimited"] = step["ours"]
+    with contextlib.closing(Ring(link)) as ring:
+        if device.type == "cpu" and _COMMON_MEMORY in os.environ:
+            over_memory = on_backend(_AcrossHosts, step.get("exact", step["ours"]))
+            # Megatron's own collectives still cross the link, and count among the bytes.
+            beside = max(0, figures["bytes_sent"] - link.bytes_sent(over_memory, device))
+            variants["limit"] = ring.carrying(beside)(over_memory)
+        for rate in rates:
+            yield _time_at(round(rate), link, variants, figures, command, device)
+
+
+def _bytes_sent(link: Link, variant: Variant, device: torch.device) -> int:
+    sent = link.bytes_sent(variant, device)
+    if sent < 1 << 12:
+        raise UserError(f"the ranks do not talk over {link.interface}")
+    return sent
+
+
+def _time_at(
+    bits_a_second: int,
+    link: Link,
+    variants: dict[str, Variant],
+    figures: dict[str, Any],
+    command: Bench,
+    device: torch.device,
+) -> Timing:
     def set_rate(variant: str) -> None:
-        rate = f"{bits_a_second}bit burst 128kb latency 100ms"
-        if variant in _LIMITED:
-            _tc("replace", interface, f"root tbf rate {rate}")
-        elif "noqueue" not in _tc("show", interface):
-            _tc("delete", interface, "root")
+        link.set_rate(None if variant in ("unlimited", "gemm") else bits_a_second)
 
-    variants: dict[str, Variant] = {
-        name: step[name] for name in (*_LIMITED, "gemm") if name in step
-    }
+    wanted = ("ours", "gemm", *(command.variants or variants))
+    chosen = {name: variant for name, variant in variants.items() if name in wanted}
+    for variant in chosen.values():
+        variant()  # so that no peak of memory includes what a first call sets up
     try:
-        results = measure({**variants, "unlimited": step["ours"]}, seconds, device, set_rate)
+        results = measure(chosen, command.seconds, device, set_rate)
     finally:
-        set_rate("unlimited")
-    exposed = statistics.median(
-        map(operator.sub, results["ours"].samples, results["unlimited"].samples)
-    )
-    hidden = 1 - exposed / (8 * bytes_sent / bits_a_second)
-    return results, {**figures, "bits_a_second": bits_a_second, "hidden": hidden}
+        link.set_rate(None)
 
-
-def _bytes_sent(interface: str, step: Variant, device: torch.device) -> int:
-    """In one step, by the rank that sends most."""
-
-    def counter() -> int:
-        dist.barrier()
-        return psutil.net_io_counters(pernic=True)[interface].bytes_sent
-
-    step()
-    before = counter()
-    step()
-    sent = torch.tensor(counter() - before, device=device)
-    dist.all_reduce(sent, dist.ReduceOp.MAX)
-    return int(sent)
-
-
-def _tc(verb: str, interface: str, rest: str = "") -> str:
-    line = ["tc", "qdisc", verb, "dev", interface, *rest.split()]
-    done = subprocess.run(line, capture_output=True, text=True)
-    if done.returncode:
-        raise UserError(f"`{' '.join(line)}` failed, and it needs root: {done.stderr.strip()}")
-    return done.stdout
+    link_seconds = 8 * figures["bytes_sent"] / bits_a_second
+    figures = {**figures, "bits_a_second": bits_a_second, "link_seconds": link_seconds}
+    if "unlimited" in results:
+        exposed = map(operator.sub, results["ours"].samples, results["unlimited"].samples)
+        figures["hidden"] = 1 - statistics.median(exposed) / link_seconds
+    others = [name for name in ("gemm", "limit", "torch") if name in results]
+    figures["over"] = {
+        name: {other: result.over(results[other]) for other in others}
+        | {"link": result.seconds / link_seconds}
+        for name, result in results.items()
+    }
+    return results, figures

@@ -23,7 +23,8 @@ LEGEND = """\
 Speed-ups are over: torch = torch's collectives and matmuls (stock Megatron for a step, nn.LSTM for
 an LSTM); collective = torch's collectives with our GEMM; serial = our transport and GEMM, unfused.
 /gemm is our time over that with no communication. hidden = 1 − (ours − gemm) / (serial − gemm), or
-in the link suite 1 − (ours − ours on the unlimited link) / (bytes ÷ rate).
+in the link suite 1 − (ours − ours on the unlimited link) / the link's time, which is ours'
+bytes ÷ the rate. There, limit = plain sockets carry those bytes while the step uses shared memory.
 For transformers, torch = its tp_plan, dtensor = parallelize_module, plain = our plain modules, and
 torch-gemm = ours with torch's GEMM. exact = ours without --coc-compress.
 MiB is the growth of memory at a call's peak, ours/torch."""
@@ -45,6 +46,13 @@ def summarize(results: dict[str, Measurement], **labels: Any) -> Row:
     }
 
 
+def summarize_link(
+    results: dict[str, Measurement], figures: dict[str, Any], case: str, **labels: Any
+) -> Row:
+    case = f"{case}, {figures['bits_a_second'] / 1e9:.2f} Gbit/s"
+    return summarize(results, case=case, **labels) | figures
+
+
 def heading() -> str:
     return _line("case", "shape", "dtype", "backend", "ms", *BASELINES, "/gemm", "hidden", "MiB")
 
@@ -57,8 +65,27 @@ def line(row: Row) -> str:
         *(_ratio(row["speedup"].get(name)) for name in BASELINES),
         _ratio(row["over_gemm"]),
         "-" if row["hidden"] is None else f"{row['hidden']:.0%}",
-        "/".join("-" if peak is None else f"{peak / 2**20:.0f}" for peak in peaks),
+        "/".join(map(_mib, peaks)),
     )
+
+
+def link_lines(row: Row) -> list[str]:
+    """For a row of the link suite, each variant's time over that of the others."""
+    if "over" not in row:
+        return []
+    sent = f"  ours sends {row['bytes_sent'] / 2**20:.1f} MiB"
+    if "exact_bytes_sent" in row:
+        sent += f", {row['bytes_sent'] / row['exact_bytes_sent']:.3f}× the exact step's bytes"
+    others = list(row["over"]["ours"])
+    table = [["", "rounds", "ms", *(f"/{other}" for other in others), "MiB"]]
+    for name, over in row["over"].items():
+        time = f"{1e3 * row['seconds'][name]:.1f}"
+        ratios = [_ratio(over[other]) for other in others]
+        table.append([name, row["rounds"][name], time, *ratios, _mib(row["peak_bytes"][name])])
+    return [
+        f"{sent}. The link's time is {1e3 * row['link_seconds']:.1f} ms",
+        *("".join(f"{cell:>11}" for cell in cells) for cells in table),
+    ]
 
 
 def mean_lines(rows: list[Row]) -> list[str]:
@@ -83,6 +110,10 @@ def mean_lines(rows: list[Row]) -> list[str]:
 
 def _ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}×"
+
+
+def _mib(size: float | None) -> str:
+    return "-" if size is None else f"{size / 2**20:.0f}"
 
 
 def _line(case: str, shape: str, dtype: str, backend: str, *numbers: str) -> str:

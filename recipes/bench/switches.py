@@ -70,7 +70,7 @@ def _with_setting(name: str, value: str, variant: Variant) -> Variant:
     return run
 
 
-def _on_backend(kind: type[Transport], variant: Variant) -> Variant:
+def on_backend(kind: type[Transport], variant: Variant) -> Variant:
     register(kind)
     return _with_setting("TP_LAYERS_BACKEND", kind.name, variant)
 
@@ -84,6 +84,6 @@ def compressed(codec: str, variants: dict[str, Variant]) -> dict[str, Variant]:
 def with_limits(ours: Variant) -> dict[str, Variant]:
     return {
         "ours": ours,
-        "collective": _on_backend(_Unfused, ours),
-        "gemm": _on_backend(_Silent, ours),
+        "collective": on_backend(_Unfused, ours),
+        "gemm": on_backend(_Silent, ours),
     }

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -111,23 +112,32 @@ def test_bench_defaults_to_a_dtype_where_torch_is_a_fair_baseline(tmp_path, has_
 def on_two_hosts(rate, *command, cwd):
     if not shutil.which("ip") or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
         pytest.skip("network namespaces need root and iproute2")
-    before = subprocess.check_output(["ip", "netns"]).split()
     line = words(ROOT / "scripts/two_hosts.sh", rate, *command)
-    subprocess.run(line, check=True, env={**os.environ, "PYTHON": sys.executable}, cwd=cwd)
-    assert subprocess.check_output(["ip", "netns"]).split() == before
+    script = subprocess.Popen(line, env={**os.environ, "PYTHON": sys.executable}, cwd=cwd)
+    own = f"tp-layers-{script.pid}-"
+
+    def namespaces():
+        return subprocess.check_output(["ip", "netns"], text=True).count(own)
+
+    while script.poll() is None and namespaces() < 2:
+        time.sleep(0.01)
+    assert namespaces() == 2
+    assert script.wait() == 0 and namespaces() == 0
 
 
-def test_the_link_suite_counts_the_bytes_of_a_step(tmp_path):
+def test_the_link_suite_counts_bytes_and_holds_each_variant_to_the_rate(tmp_path):
     assert "--interface" in run("bench link").error()
-    line = "bench link --interface wire --layers 1 --shapes 64x4x64 --dtypes fp32 --seconds 0"
-    on_two_hosts("none", line, cwd=tmp_path)
-    (row,) = json.loads((tmp_path / "bench/bench.json").read_text())["rows"]
-    shard = 32 * 4 * 64 * 4  # ten of them travel for a layer, three for the head, two for embedding
-    assert 15 * shard < row["bytes_sent"] < 20 * shard
-    assert row["backend"] in ("pipeline", "plain") and row["seconds"].keys() >= {
-        "unlimited",
-        "torch",
-    }
+    line = "bench link --interface wire --layers 1 --shapes 64x4x256 --dtypes fp32 --seconds 0"
+    on_two_hosts("none", line, "--gbits 0.2 --busy 0.5", cwd=tmp_path)
+    exchange, step, busy = json.loads((tmp_path / "bench/bench.json").read_text())["rows"]
+    assert exchange["bytes_sent"] == pytest.approx(1 << 20, rel=0.05)
+    shard = 32 * 4 * 256 * 4  # ten travel for a layer, three for the head, two for the embedding
+    assert 15 * shard < step["bytes_sent"] < 20 * shard
+    assert step["backend"] in ("pipeline", "plain")
+    assert exchange["bits_a_second"] == step["bits_a_second"] == 2e8 != busy["bits_a_second"]
+    assert step["over"]["ours"].keys() == {"gemm", "limit", "torch", "link"}
+    for row in (exchange, step):  # no load makes a link faster. Its first 128 KB are free
+        assert all(row["over"][name]["link"] > 0.8 for name in ("ours", "torch", "limit"))
 
 
 def test_training_on_two_hosts(tmp_path):
