@@ -19,7 +19,7 @@ from tp_layers.kernels.lstm.local import joined
 from tp_layers.kernels.lstm.parts import own_part
 from tp_layers.kernels.lstm.recurrence import padding_of
 from tp_layers.kernels.validation import check_like
-from tp_layers.lstm_autograd import GatheredLayers, Recurrence
+from tp_layers.lstm_autograd import GatheredLayers, JoinedBias, Recurrence
 from tp_layers.module import ShardedModule
 from tp_layers.sharding import Sharding
 
@@ -238,7 +238,7 @@ class SequenceParallelLSTM(ShardedModule):
                 for name in vendor.NAMES
             )
             x = x * masks[layer - 1] if layer and masks else x
-            bias = joined(b_ih) + joined(b_hh) if self.bias else None
+            bias = JoinedBias.apply(*b_ih, *b_hh) if self.bias else None
             projected = functional.column(x, joined(w_ih), bias, plan, steps)
             ys = []
             for d, part in enumerate(projected.tensor_split(2, 2) if w_ih[1:] else [projected]):
