@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from tp_layers.kernels.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from tp_layers.models.megatron.flags import add_arguments
-    from tp_layers.models.megatron.patch import (
+    from tp_layers.models.megatron.cli.flags import add_arguments
+    from tp_layers.models.megatron.patch.api import (
         patch_megatron,
         patch_model,
         unpatch_megatron,
         unpatch_model,
     )
-    from tp_layers.models.megatron.report import PatchReport
+    from tp_layers.models.megatron.patch.report import PatchReport
     from tp_layers.models.megatron_cpu.enable import enable_megatron_on_cpu
 
 __all__ = [
@@ -29,8 +29,13 @@ __getattr__ = lazy_names(
     __name__,
     {
         "megatron_cpu.enable": ("enable_megatron_on_cpu",),
-        "megatron.flags": ("add_arguments",),
-        "megatron.patch": ("patch_megatron", "patch_model", "unpatch_megatron", "unpatch_model"),
-        "megatron.report": ("PatchReport",),
+        "megatron.cli.flags": ("add_arguments",),
+        "megatron.patch.api": (
+            "patch_megatron",
+            "patch_model",
+            "unpatch_megatron",
+            "unpatch_model",
+        ),
+        "megatron.patch.report": ("PatchReport",),
     },
 )

@@ -87,7 +87,7 @@ def _print_help() -> int:
 
 def _run(script: str = "--help", *arguments: str) -> int:
     if script in ("-h", "--help"):
-        from tp_layers.models.megatron import flags
+        from tp_layers.models.megatron.cli import flags
 
         parser = argparse.ArgumentParser("tp-layers run SCRIPT", description=_RUN_HELP)
         flags.register(parser, with_mindspeeds=True)

@@ -69,9 +69,9 @@ def evaluate(command: Eval) -> int:
 
 def load_model(saved: SavedModel, device: torch.device, coc_compress: str = "off") -> Any:
     """On all ranks, once Megatron has started: in fp32 on a CPU, and in bf16 elsewhere."""
+    from tp_layers.models import patch_megatron
     from tp_layers.models.lm.build import build_model
     from tp_layers.models.lm.language_model import Runtime
-    from tp_layers.models.megatron.patch import patch_megatron
 
     logging.getLogger("tp_layers").setLevel(logging.WARNING)
     compress = None if coc_compress == "off" else coc_compress

@@ -14,8 +14,11 @@ from typing import Any
 from tp_layers.kernels.stats import stats
 from tp_layers.models.device import best_device_type, prepare_megatron
 from tp_layers.models.import_hooks import after_import
-from tp_layers.models.megatron import compare, first_run, flags, installed, preflight, repairs
-from tp_layers.models.megatron.report import say_once
+from tp_layers.models.megatron import installed
+from tp_layers.models.megatron.cli import compare, flags, preflight
+from tp_layers.models.megatron.compat import repairs
+from tp_layers.models.megatron.patch import first_run
+from tp_layers.models.megatron.patch.report import say_once
 from tp_layers.models.megatron_cpu import user_code
 from tp_layers.recipes.errors import UserError
 

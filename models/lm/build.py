@@ -9,7 +9,7 @@ from tp_layers.models.lm.recurrent import RecurrentModel
 from tp_layers.models.lm.stored import Source
 from tp_layers.models.lm.transformer import Transformer
 from tp_layers.models.lm.weights import load_weights, random_weights
-from tp_layers.models.megatron import repairs
+from tp_layers.models.megatron.compat import repairs
 
 LanguageModel = Transformer | RecurrentModel
 

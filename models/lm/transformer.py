@@ -22,7 +22,7 @@ from tp_layers.models.lm.language_model import (
     padded_vocabulary,
     token_losses,
 )
-from tp_layers.models.megatron.attention import dropout_rng
+from tp_layers.models.megatron.compat.attention import dropout_rng
 
 _FIRST_CACHE = 512  # tokens; one for all of a model's positions could take gigabytes
 _RECOMPUTE: dict[str, dict[str, Any]] = {

@@ -1,1 +1,1 @@
-"""The patch that puts the fused layers into Megatron, and its flags."""
+"""tp-layers inside Megatron. cli/ imports patch/, which imports compat/."""

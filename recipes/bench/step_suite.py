@@ -16,9 +16,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tp_layers.models import patch_megatron, unpatch_megatron
 from tp_layers.models.lm.build import build_model
 from tp_layers.models.lm.config import ModelConfig
-from tp_layers.models.megatron.patch import patch_megatron, unpatch_megatron
 from tp_layers.recipes.bench.switches import with_limits
 from tp_layers.recipes.bench.timing import Variant
 from tp_layers.recipes.errors import UserError

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from tp_layers.kernels.stats import busiest_backend
+from tp_layers.models import patch_megatron
 from tp_layers.models.lm.build import build_model
-from tp_layers.models.megatron.patch import patch_megatron
 from tp_layers.recipes.checkpoint.pruning import prune
 from tp_layers.recipes.checkpoint.saved_model import SavedModel
 from tp_layers.recipes.checkpoint.shards import Checkpoint, suggesting_an_older_checkpoint

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from tp_layers.kernels import stats
+from tp_layers.models import patch_megatron, unpatch_megatron
 from tp_layers.models.lm.build import build_model
 from tp_layers.models.lm.config import ModelConfig
-from tp_layers.models.megatron.patch import patch_megatron, unpatch_megatron
 from tp_layers.recipes.recipe import Recipe
 from tp_layers.recipes.train.engine import DTYPES, Engine, runtime_of
 from tp_layers.recipes.verify.layer_cases import TOLERANCES

@@ -23,7 +23,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from tp_layers.models.device import DISTRIBUTED_BACKENDS
-from tp_layers.models.megatron import repairs
+from tp_layers.models.megatron.compat import repairs
 
 from preload import DEVICE
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from tp_layers.models import add_arguments
-from tp_layers.models.megatron import flags
+from tp_layers.models.megatron.cli import flags
 
 from commands import COMMAND, free_port, run, words
 from megatron_models import on_cpu_only

@@ -21,7 +21,8 @@ from tp_layers import stats
 from tp_layers.kernels import FallbackWarning
 from tp_layers.kernels.compute import reduce
 from tp_layers.models import patch_megatron, patch_model, unpatch_megatron, unpatch_model
-from tp_layers.models.megatron import main_grad, repairs
+from tp_layers.models.megatron.compat import repairs
+from tp_layers.models.megatron.patch import main_grad
 
 from megatron_models import (
     DEVICE,

@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 from megatron.core.transformer.enums import AttnBackend
 
-from tp_layers.models.megatron import installed, preflight
+from tp_layers.models.megatron import installed
+from tp_layers.models.megatron.cli import preflight
 
 DOCS = Path(__file__).parents[3] / "docs/megatron.md"
 DEFAULTS = {"transformer_impl": "local", "tensor_model_parallel_size": 2, "train_iters": 9}

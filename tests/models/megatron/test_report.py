@@ -14,7 +14,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import nn
 
 from tp_layers.models import patch_megatron, patch_model
-from tp_layers.models.megatron import report
+from tp_layers.models.megatron.patch import report
 
 from megatron_models import DEVICE, LENGTH, OLDEST, build, start, token_losses, train
 from ranks import on_ranks

@@ -172,7 +172,7 @@ def test_what_we_cannot_do_stays_with_te_layer_by_layer():
     import transformer_engine.pytorch as te
     from transformer_engine.pytorch.module import linear
 
-    from tp_layers.models.megatron import first_run
+    from tp_layers.models.megatron.patch import first_run
 
     start()
     config = make_config(tp_comm_overlap=True)

@@ -15,7 +15,7 @@ from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_features, split_features
 from tp_layers.kernels.runtime.group import Group, group_of
-from tp_layers.models.megatron.main_grad import MainGrad
+from tp_layers.models.megatron.patch.main_grad import MainGrad
 
 Output = tuple[Tensor, Tensor | None]  # the bias comes second, if the caller is to add it
 

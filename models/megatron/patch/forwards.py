@@ -11,13 +11,13 @@ import torch
 from tp_layers.kernels import settings
 from tp_layers.kernels.comm.call import SMALL_ROWS
 from tp_layers.kernels.errors import warn_once
-from tp_layers.models.megatron import first_run, linears
 from tp_layers.models.megatron.installed import has_transformer_engine, mindspeed_is_loaded
+from tp_layers.models.megatron.patch import first_run, linears
 
 # A family is a module with FORWARDS and the three `why_` functions.
 _FAMILIES: dict[type, Any] = dict.fromkeys(linears.FORWARDS, linears)
 if has_transformer_engine() and not mindspeed_is_loaded():  # which fakes the package
-    from tp_layers.models.megatron import te_linears
+    from tp_layers.models.megatron.patch import te_linears
 
     _FAMILIES |= dict.fromkeys(te_linears.FORWARDS, te_linears)
 CLASSES: tuple[Any, ...] = tuple(_FAMILIES)

@@ -48,7 +48,7 @@ class PatchReport:
 def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> PatchReport:
     """`outcomes` says for layers that have been watched why they ran stock's forward, or None."""
     from tp_layers.lstm import SequenceParallelLSTM
-    from tp_layers.models.megatron import forwards, linears, lstm_swap
+    from tp_layers.models.megatron.patch import forwards, linears, lstm_swap
 
     report, lstms = PatchReport(), lstm_swap.why_left(model)
     for name, module in model.named_modules():

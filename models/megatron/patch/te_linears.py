@@ -17,8 +17,8 @@ from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_sequence
-from tp_layers.models.megatron.linears import DISPATCHER_COMMUNICATES, NOT_PARALLEL, Options
-from tp_layers.models.megatron.main_grad import MainGrad
+from tp_layers.models.megatron.patch.linears import DISPATCHER_COMMUNICATES, NOT_PARALLEL, Options
+from tp_layers.models.megatron.patch.main_grad import MainGrad
 
 _QUANTIZED = "it runs in FP8 or FP4"
 # TE's own overlap. Each is true only on a layer that uses it; the first two are from TE 1.

@@ -15,7 +15,7 @@ from torch import Tensor
 from tp_layers import collectives
 from tp_layers.kernels.runtime.group import Group, default_group
 from tp_layers.kernels.validation import DTYPES
-from tp_layers.models.megatron.linears import Options
+from tp_layers.models.megatron.patch.linears import Options
 from tp_layers.models.overlay import Overlay
 
 _ALL_REDUCING = (

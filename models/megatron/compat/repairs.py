@@ -12,14 +12,14 @@ _replaced = Replacements()
 
 def install(owner: str) -> None:
     """The repairs stay until every owner has removed them."""
-    from tp_layers.models.megatron import (
+    from tp_layers.models.megatron.compat import (
         attention,
         latent_attention,
-        main_grad,
         norms,
         recompute,
         torch_adam,
     )
+    from tp_layers.models.megatron.patch import main_grad
 
     if not _owners:
         for module in (main_grad, norms, recompute):

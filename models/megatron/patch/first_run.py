@@ -16,7 +16,7 @@ from torch import nn
 
 from tp_layers.kernels.errors import warn_once
 from tp_layers.kernels.stats import busiest_backend, stats
-from tp_layers.models.megatron.report import say_once, survey
+from tp_layers.models.megatron.patch.report import say_once, survey
 
 # Every layer seen so far, with its name in its model and that model's first run.
 _layers = weakref.WeakKeyDictionary[nn.Module, tuple[str, "_FirstRun"]]()
@@ -24,7 +24,7 @@ _layers = weakref.WeakKeyDictionary[nn.Module, tuple[str, "_FirstRun"]]()
 
 class _FirstRun:
     def __init__(self, model: nn.Module) -> None:
-        from tp_layers.models.megatron import forwards
+        from tp_layers.models.megatron.patch import forwards
 
         self.model, self.calls_before = weakref.ref(model), stats()
         self.outcomes: dict[str, str | None] = {}  # why a layer ran stock's forward, or None

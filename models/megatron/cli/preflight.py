@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tp_layers.models.device import best_device_type
-from tp_layers.models.megatron import compare, installed
-from tp_layers.models.megatron.report import say_once
+from tp_layers.models.megatron import installed
+from tp_layers.models.megatron.cli import compare
+from tp_layers.models.megatron.patch.report import say_once
 
 
 class Finding(NamedTuple):

@@ -13,9 +13,10 @@ from typing import Any
 from torch import nn
 
 from tp_layers.kernels.runtime.group import group_of
-from tp_layers.models.megatron import first_run, repairs
-from tp_layers.models.megatron.lstm_swap import restore_lstms, swap_lstms
-from tp_layers.models.megatron.report import PatchReport, survey
+from tp_layers.models.megatron.compat import repairs
+from tp_layers.models.megatron.patch import first_run
+from tp_layers.models.megatron.patch.lstm_swap import restore_lstms, swap_lstms
+from tp_layers.models.megatron.patch.report import PatchReport, survey
 from tp_layers.models.megatron_cpu import enable
 from tp_layers.models.replacements import Replacements
 
@@ -41,7 +42,7 @@ def patch_megatron(
 
 def fuse_classes(**given: Any) -> None:
     """`patch_megatron` without the repairs."""
-    from tp_layers.models.megatron import forwards, linears, small_collectives
+    from tp_layers.models.megatron.patch import forwards, linears, small_collectives
 
     options = linears.Options(**given)
     restore_classes()
@@ -58,7 +59,7 @@ def restore_classes() -> None:
 
 def unpatch_megatron() -> None:
     """Gives every Megatron linear layer stock's forward back, `patch_model`'s included."""
-    from tp_layers.models.megatron import compare
+    from tp_layers.models.megatron.cli import compare
 
     compare.cancel()  # or its next step would patch again
     restore_classes()
@@ -81,7 +82,7 @@ def patch_model(
     With `lstm`, each nn.LSTM becomes a SequenceParallelLSTM with the same weights, following the
     model's `sequence_parallel`. That makes new parameters, so do it before wrapping in DDP.
     """
-    from tp_layers.models.megatron import forwards, linears
+    from tp_layers.models.megatron.patch import forwards, linears
 
     group_of(None, backend, chunks, compress)
     if lstm:

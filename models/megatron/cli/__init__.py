@@ -1,0 +1,1 @@
+"""The flags that a Megatron script gains, and the checks on its own."""

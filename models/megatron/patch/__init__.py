@@ -1,0 +1,1 @@
+"""Puts the fused layers into Megatron, and reports which layers they serve."""
