@@ -83,6 +83,18 @@ def _torch_matmul(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumu
         torch.addmm(bias, a, b, out=out)
 
 
+def _matmul_into_fp32(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool
+) -> None:
+    """16-bit factors, whose product is never rounded to 16 bits. The CPU lacks these overloads."""
+    if accumulate:
+        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    else:
+        torch.mm(a, b, out_dtype=out.dtype, out=out)
+    if bias is not None:
+        out += bias
+
+
 def _matmul_in_tiles(
     a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, dtype: torch.dtype
 ) -> None:
@@ -107,13 +119,8 @@ def matmul(
         _matmul_in_tiles(a, b, out, bias, accumulate, torch.float32)
     elif out.dtype == a.dtype:
         _torch_matmul(a, b, out, bias, accumulate)
-    elif (
-        a.device.type == "cuda"
-        and out.dtype == torch.float32
-        and a.dtype in LOW_PRECISION
-        and bias is None
-    ):
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    elif a.device.type in ("cuda", "npu") and out.dtype == accumulation_dtype(a.dtype):
+        _matmul_into_fp32(a, b, out, bias, accumulate)
     else:
         _matmul_in_tiles(a, b, out, bias, accumulate, a.dtype)
 

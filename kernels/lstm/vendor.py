@@ -18,6 +18,8 @@ from tp_layers.kernels.lstm.local import Kernel, Key, Weights
 
 NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  # in torch's order
 _CUDNN_LSTM = 2  # its number among cuDNN's kinds of RNN
+# Given both directions at once, torch_npu falls back to its legacy DynamicRNN op.
+ONE_DIRECTION_DEVICES = ("npu",)
 
 
 def is_fastest(device: str, dtype: torch.dtype, bias: bool, projects: bool, ragged: bool) -> bool:
@@ -190,8 +192,26 @@ class VendorKernel(Kernel):
     def _layer(
         self, x: Tensor, h0: Tensor, c0: Tensor, *weights: Tensor, train: bool = True
     ) -> Sequence[Tensor]:
-        both, backwards = len(self.directions) == 2, self.directions[0] == 1
-        has_biases = len(weights) >= 4 * len(self.directions)
+        if len(self.directions) == 1 or x.device.type not in ONE_DIRECTION_DEVICES:
+            return self._call_torch(self.directions, x, h0, c0, weights, train)
+        half = len(weights) // 2
+        forwards = self._call_torch(range(1), x, h0[:1], c0[:1], weights[:half], train)
+        backwards = self._call_torch(range(1, 2), x, h0[1:], c0[1:], weights[half:], train)
+        ys, hs, cs = zip(forwards, backwards, strict=True)
+        return torch.cat(ys, 2), torch.cat(hs), torch.cat(cs)
+
+    def _call_torch(
+        self,
+        directions: range,
+        x: Tensor,
+        h0: Tensor,
+        c0: Tensor,
+        weights: tuple[Tensor, ...],
+        train: bool,
+    ) -> Sequence[Tensor]:
+        both = len(directions) == 2
+        backwards = directions[0] == 1
+        has_biases = len(weights) >= 4 * len(directions)
         options = weights, has_biases, 1, 0.0, train, both
         with torch.autocast(x.device.type, enabled=False):
             if self.lengths is None:

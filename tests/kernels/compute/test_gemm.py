@@ -145,23 +145,23 @@ def test_a_weight_sees_the_negative_bit(instruction_set, negated):
     torch.testing.assert_close(operands[2].resolve_neg(), wanted)
 
 
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_16_bit_products_go_into_fp32_in_one_call_on_cuda(accumulate):
-    class OnCuda(torch.Tensor):
-        device, is_cpu = torch.device("cuda"), False
+@pytest.mark.parametrize("device_type", ["cuda", "npu"])
+@pytest.mark.parametrize("accumulate, bias", [(False, 0), (True, 0), (True, 2)])
+def test_16_bit_products_go_into_fp32_unrounded_on_an_accelerator(device_type, accumulate, bias):
+    class OnDevice(torch.Tensor):
+        device, is_cpu = mock.Mock(type=device_type), False
 
-    seen = []
-
-    class Cublas(TorchDispatchMode):
-        """The CPU lacks this overload. The dispatcher has checked the call against its schema."""
+    class Overloads(TorchDispatchMode):
+        """The CPU lacks these two. The dispatcher has checked the call against its schema."""
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            seen.append(op)
-            before = args[0] * beta if (beta := kwargs.get("beta", 1)) else 0
-            return kwargs["out"].copy_(before + args[1].float() @ args[2].float())
+            if op in (torch.ops.aten.addmm.dtype_out, torch.ops.aten.mm.dtype_out):
+                *factors, out_dtype = args
+                return op.overloadpacket.out(*(f.to(out_dtype) for f in factors), **kwargs)
+            return op(*args, **kwargs or {})
 
-    a, b = torch.ones(2, 3, 3, dtype=torch.bfloat16)
-    a, out = a.as_subclass(OnCuda), torch.full((3, 3), 1000.0)
-    with Cublas():
-        gemm.matmul(a, b, out, accumulate=accumulate)
-    assert seen == [torch.ops.aten.addmm.dtype_out] and (out == 3 + 1000 * accumulate).all()
+    a, b = torch.ones(2, 257, 257, dtype=torch.bfloat16)  # in bf16, 257 is 256
+    out = torch.full((257, 257), 1000.0)
+    with Overloads():
+        gemm.matmul(a.as_subclass(OnDevice), b, out, b[0] * bias if bias else None, accumulate)
+    assert (out == 257 + 1000 * accumulate + bias).all()
