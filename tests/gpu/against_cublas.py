@@ -12,7 +12,6 @@ from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.triton.protocol import Word
 from tp_layers.kernels.backends.triton.tiles import machine_of
 from tp_layers.kernels.comm.rounds import plan_rounds
-from tp_layers.kernels.compute.gemm import matmul
 
 from triton_ranks import lone_workspace
 
@@ -36,7 +35,6 @@ def contests(machine, tokens, width, columns, device):
     """For each kernel: its name, its output's shape, ours(half), cuBLAS, and the two results."""
     from tp_layers.kernels.backends.triton.gather_matmul import gather_matmul
     from tp_layers.kernels.backends.triton.matmul_scatter import matmul_scatter
-    from tp_layers.kernels.backends.triton.weight_grad import weight_grad
 
     def draw(*shape):
         return torch.randn(shape, device=device).bfloat16()
@@ -47,8 +45,7 @@ def contests(machine, tokens, width, columns, device):
     half.page[Word.ARRIVED : Word.ARRIVED + RANKS] = half.page[Word.STAMP].item()
     x, weight, dy = draw(tokens, width), draw(columns, width), draw(tokens, columns)
     half.gathered.copy_(x)
-    y, main_grad = torch.empty_like(dy), torch.zeros_like(weight, dtype=torch.float32)
-    wanted_y, wanted_grad, wanted_dx = y.clone(), main_grad.clone(), torch.empty_like(x)
+    y, wanted_y, wanted_dx = torch.empty_like(dy), torch.empty_like(dy), torch.empty_like(x)
     own = half.spans[half.rank]
     return half, [
         (
@@ -57,13 +54,6 @@ def contests(machine, tokens, width, columns, device):
             lambda half: gather_matmul(half, weight.T, y, None),
             lambda: torch.mm(x, weight.T, out=wanted_y),
             (y, wanted_y),
-        ),
-        (
-            "weight gradient",
-            ((columns,), width),
-            lambda half: weight_grad(half, dy, None, main_grad, accumulate=True, arriving=False),
-            lambda: matmul(dy.T, x, wanted_grad, accumulate=True),
-            (main_grad, wanted_grad),
         ),
         (
             "GEMM + scatter",

@@ -1,4 +1,4 @@
-"""What the three GEMM kernels share: loading blocks, multiplying a tile and storing it.
+"""What the two GEMM kernels share: loading blocks, multiplying a tile and storing it.
 
 A matrix reaches a kernel as a TMA descriptor where the GPU has them and its rows are aligned, and
 as a pointer otherwise. Either way its rows are contiguous, and its row stride comes with it.

@@ -1,20 +1,16 @@
 """Each fused op as rounds of kernels. A call that fits a half of the workspace is one round."""
 
-import contextlib
-from collections.abc import Iterator
-
 from torch import Tensor
 
-from tp_layers.kernels.backends.pieces import Consumer
+from tp_layers.kernels.backends.pieces import Consumer, rows_like
 from tp_layers.kernels.backends.triton.collect_rows import collect_rows
 from tp_layers.kernels.backends.triton.gather_matmul import gather_matmul
 from tp_layers.kernels.backends.triton.matmul_scatter import matmul_scatter
 from tp_layers.kernels.backends.triton.sum_terms import sum_terms
-from tp_layers.kernels.backends.triton.weight_grad import weight_grad
+from tp_layers.kernels.backends.triton.wait_for_rows import wait_for_rows
 from tp_layers.kernels.backends.triton.workspace import Half, Workspace
 from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.comm.rounds import Round, plan_rounds
-from tp_layers.kernels.compute.gemm import LOW_PRECISION, accumulation_dtype
 from tp_layers.kernels.compute.reduce import WeightGradient
 
 # An all-reduce that sends at most this from each rank in one shot is bound by latency. A larger
@@ -22,8 +18,6 @@ from tp_layers.kernels.compute.reduce import WeightGradient
 ONE_SHOT_BYTES = 2 << 20
 # In an all-reduce, a round's sums travel behind the next round's GEMM.
 _ROWS_PER_ROUND, _MOST_ROUNDS = 2048, 4
-# On an H100 with NVLink, a GEMM with about 2,000 local columns takes as long as its transfer.
-SHORT_GEMM_COLUMNS = 3072
 
 
 def _rounds(workspace: Workspace, call: Call, wanted: int = 1) -> tuple[Round, ...]:
@@ -35,6 +29,16 @@ def _start_gather(workspace: Workspace, call: Call, spans: Round, shard: Tensor)
     half.own_rows.copy_(spans[half.rank].in_shard(shard))
     workspace.send(half)
     return half
+
+
+def _hand_over(half: Half, rounds: int, consume: Consumer) -> None:
+    """The gathered rows, which have arrived. In a lone round they are one run of the matrix."""
+    if rounds == 1:
+        consume(half.gathered, 0)
+        return
+    for span in half.spans:
+        if span.rows:
+            consume(span.in_buffer(half.gathered), span.start)
 
 
 def all_gather_matmul(
@@ -50,11 +54,8 @@ def all_gather_matmul(
     for spans in rounds:
         half = _start_gather(workspace, call, spans, shard)
         gather_matmul(half, weight, out, bias)
-        if on_gathered is not None and len(rounds) == 1:
-            on_gathered(half.gathered, 0)
-        elif on_gathered is not None:
-            for span in (span for span in spans if span.rows):
-                on_gathered(span.in_buffer(half.gathered), span.start)
+        if on_gathered is not None:
+            _hand_over(half, len(rounds), on_gathered)
         workspace.end(half)
 
 
@@ -117,59 +118,22 @@ def column_backward(
 ) -> None:
     """grad_input = scatter(Σ grad_output weight), and gradient += grad_outputᵀ gather(shard).
 
-    Long GEMMs: both transfers hide behind δX, and δW then finds all its rows there.
+    Both transfers hide behind δX. δW has nothing left to hide, and is cuBLAS's.
 
         link   [ gather X ][ scatter δX ]
         GEMM   [ δX                       ][ δW                       ]
-
-    Short GEMMs: δW takes the rows as they arrive, so that the link is never idle.
-
-        link   [ gather X ][ scatter δX ]
-        GEMM    [ δW       ][ δX       ]
     """
-    rounds, short = _rounds(workspace, call), grad_output.shape[1] < SHORT_GEMM_COLUMNS
-    with _rounded_once(gradient, len(rounds)) as total:
-        for spans in rounds:
-            inputs = _start_gather(workspace, call, spans, shard)
-            terms = workspace.begin(call, spans)
-            if not short:
-                matmul_scatter(terms, grad_output, weight)
-            weight_grad(inputs, grad_output, None, total, gradient.accumulate, arriving=short)
-            gradient.accumulate = True
-            if short:
-                matmul_scatter(terms, grad_output, weight)
-            sum_terms(terms, spans[terms.rank].in_shard(grad_input), None)
-            workspace.end(inputs)
-            workspace.end(terms)
 
+    def add(piece: Tensor, start: int) -> None:
+        gradient.add(rows_like(grad_output, piece, start), piece)
 
-def row_backward(
-    workspace: Workspace,
-    call: Call,
-    shard: Tensor,
-    weight: Tensor,
-    input: Tensor,
-    grad_input: Tensor,
-    gradient: WeightGradient,
-) -> None:
-    """With δY = gather(shard): grad_input = δY weight, and gradient += δYᵀ input."""
     rounds = _rounds(workspace, call)
-    with _rounded_once(gradient, len(rounds)) as total:
-        for spans in rounds:
-            half = _start_gather(workspace, call, spans, shard)
-            gather_matmul(half, weight, grad_input, None)
-            weight_grad(half, None, input, total, gradient.accumulate, arriving=False)
-            gradient.accumulate = True
-            workspace.end(half)
-
-
-@contextlib.contextmanager
-def _rounded_once(gradient: WeightGradient, rounds: int) -> Iterator[Tensor]:
-    """Its `out`, or a contiguous fp32 copy where several rounds would each round a 16-bit sum."""
-    out = gradient.out
-    if out.is_contiguous() and (rounds == 1 or out.dtype not in LOW_PRECISION):
-        yield out
-        return
-    total = out.new_empty(out.shape, dtype=accumulation_dtype(out.dtype))
-    yield total.copy_(out) if gradient.accumulate else total
-    out.copy_(total)
+    for spans in rounds:
+        inputs = _start_gather(workspace, call, spans, shard)
+        terms = workspace.begin(call, spans)
+        matmul_scatter(terms, grad_output, weight)
+        wait_for_rows(inputs)
+        _hand_over(inputs, len(rounds), add)
+        sum_terms(terms, spans[terms.rank].in_shard(grad_input), None)
+        workspace.end(inputs)
+        workspace.end(terms)

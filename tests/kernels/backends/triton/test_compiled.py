@@ -28,7 +28,7 @@ GPUS = {
     "sm_90": ("wgmma.mma_async", "cp.async.bulk.tensor", 227),
     "sm_100": ("tcgen05.mma", "cp.async.bulk.tensor", 227),
 }
-GEMMS = {"gather_matmul_kernel", "matmul_scatter_kernel", "weight_grad_kernel"}
+GEMMS = {"gather_matmul_kernel", "matmul_scatter_kernel"}
 SIGNALLING = {"begin_round_kernel", "matmul_scatter_kernel"}
 
 
@@ -70,7 +70,7 @@ class Compiler:
         whole, shard, weight = (
             torch.empty(rows, width, dtype=dtype) for rows in (sum(splits), splits[1], width)
         )
-        main_grad, grad = (WeightGradient(w, len(whole), True) for w in (weight.float(), weight))
+        main_grad = mock.create_autospec(WeightGradient, instance=True)
         bias = weight[0]
         with self.compiling():
             schedules.all_gather_matmul(space, call, shard, weight.T, whole, bias, None)
@@ -81,7 +81,7 @@ class Compiler:
                     schedules.matmul_all_reduce(space, reducing, whole, weight, whole, None)
             if every_variant:
                 schedules.matmul_reduce_scatter(space, call, whole, weight.T, shard, bias)
-                schedules.row_backward(space, call, shard, weight, whole, whole, grad)
+                schedules.all_gather_matmul(space, call, shard, weight, whole, None, None)
 
 
 def stack_bytes(kernel):
@@ -109,7 +109,7 @@ def check_kernel(kernel, gpu, aligned):
     else:
         assert "ld.acquire.sys" in ptx and "%globaltimer" in ptx and "trap;" in ptx, what
         assert ("fence.proxy.async.global" in ptx) == ("cp.async.bulk.tensor" in ptx), what
-    if aligned and name != "begin_round_kernel":
+    if aligned and name not in ("begin_round_kernel", "wait_for_rows_kernel"):
         assert (loading_ahead in ptx) == (name in GEMMS), what
         assert "st.global.v" in ptx and "st.global.b16" not in ptx, what  # wide stores only
 

@@ -117,10 +117,7 @@ def test_the_layers_forward_and_backward_with_a_slow_rank():
     size, before = dist.get_world_size(), Counter(stats())
     with mock.patch.object(InterpretedFunction, "run", sometimes_late):
         check_mlp(BF16, (35, 2, 32), 24 * size)
-        assert launches["weight_grad_kernel"] == 2  # one for each layer
         check_mlp(BF16._replace(dtype=torch.float16, chunks=2), (7, 3, 10), 13)
-        with mock.patch("tp_layers.kernels.backends.triton.schedules.SHORT_GEMM_COLUMNS", 17):
-            check_mlp(BF16, (19, 2, 16), 16 * size + 1)  # rank 0 alone finds its GEMMs long
         check_mlp(BF16, (1, 2, 16), 1, frozen=["0.weight", "2.weight"])
         check_mlp(BF16, (5, 2, 16), 16 * size, sequence_parallel=False)
     assert {name for op, name in Counter(stats()) - before if "matmul" in op} == {"triton"}
@@ -188,14 +185,6 @@ def test_the_weight_gradient_adds_to_main_grad_and_rounds_once():
     strided = torch.full((16, 16), torch.nan).T
     layer_ops.row_backward(shard, weight, whole, strided, False, [3, 3], 32, where.name)
     assert (strided == 1.5).all()
-
-    # The block with rank 0's rows runs on into rank 1's, where 0 × inf would give NaN.
-    whole[3, 1], shard[0, 0] = torch.inf, [1, torch.inf][dist.get_rank()]
-    main_grad, name = torch.empty(16, 16), group_of(None, "triton").name
-    layer_ops.column_backward(whole, weight, shard, main_grad, False, False, [3, 3], 32, name)
-    wanted = torch.full((16, 16), 1.5)
-    wanted[1] = wanted[:, 0] = torch.inf
-    assert torch.equal(main_grad, wanted)
 
 
 @on_ranks(2)
