@@ -5,10 +5,11 @@ TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 TE := $(VENV)/transformer-engine
+TORCH_NPU := $(VENV)/torch-npu
 
 .PHONY: setup demo test test-gpu lint test-install simulate stress sanitize compat
 
-setup: $(READY) $(TE)
+setup: $(READY) $(TE) $(TORCH_NPU)
 
 $(READY): pyproject.toml setup.py $(wildcard kernels/compute/native/*.[ch])
 	$(PYTHON) -m venv $(VENV)
@@ -20,6 +21,12 @@ $(READY): pyproject.toml setup.py $(wildcard kernels/compute/native/*.[ch])
 $(TE): | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@ transformer-engine==2.21.0
 
+# Only the wheel, whose schemas and docs the tests read. Installed without CANN, it breaks torch.
+$(TORCH_NPU): | $(READY)
+	$(BIN)/pip download --quiet --no-deps --platform manylinux_2_28_x86_64 --python-version 3.11 \
+		--dest $@.part torch-npu==2.13.0
+	mv $@.part $@
+
 # In a folder that only its own tests see, since torch and Megatron import it wherever they find it.
 $(VENV)/triton/.ready: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) '$(TRITON); sys_platform == "linux"'
@@ -29,7 +36,7 @@ demo: $(READY)
 	$(BIN)/tp-layers train gpt-tiny --tp 2 --use-coc --steps 600
 
 # Two files at a time, since ranks spend much of a test waiting for each other.
-test: $(READY) $(TE) $(VENV)/triton/.ready
+test: $(READY) $(TE) $(TORCH_NPU) $(VENV)/triton/.ready
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # On one GPU or more. It installs nothing, and uses the torch and Triton that $(PYTHON) has.

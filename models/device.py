@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from tp_layers.kernels.backends.vendor.cuda import ALLOW_SHARED_GPU
+from tp_layers.kernels.comm.symmetric_memory import ALLOW_SHARED_GPU, DISABLE_MULTICAST
 
 DISTRIBUTED_BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
 
@@ -33,6 +33,7 @@ def _allow_shared_gpus(local_rank: int) -> None:
     """NCCL refuses two ranks of a host on one GPU, so each poses as a host and uses sockets."""
     os.environ["NCCL_HOSTID"] = f"{platform.node()}-{local_rank}"
     os.environ[ALLOW_SHARED_GPU] = "1"
+    os.environ[DISABLE_MULTICAST] = "1"
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
     if os.environ.get("WORLD_SIZE") == os.environ["LOCAL_WORLD_SIZE"]:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

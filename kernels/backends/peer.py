@@ -1,4 +1,4 @@
-"""GPUs with peer access: cuBLAS multiplies while the copy engines move rows between the GPUs.
+"""GPUs on NVLink: cuBLAS multiplies while the copy engines move rows between the GPUs.
 
 Copies take no SM from a GEMM, where NCCL's kernels do. They run on a side stream, through a
 workspace in torch's symmetric memory that has an outbox, and an inbox for each rank:
@@ -10,11 +10,11 @@ So a barrier stands between writing and reading, and another before the next ove
 position is carried from call to call, which lets a captured graph be replayed at any time.
 
 With one hardware queue, a launch that waits holds back all later ones. So each GEMM is launched
-before the copies that are to run beside it, and they wait for an earlier event.
+before the copies that are to run beside it, and they wait for an earlier event. But a barrier
+is a kernel, and finds no SM while cuBLAS runs. So one that copies wait for goes before that GEMM.
 """
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,9 +24,8 @@ from torch import Tensor
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.pieces import Consumer
 from tp_layers.kernels.backends.vendor.base import why_not_even
-from tp_layers.kernels.backends.vendor.cuda import require_peer_access, why_no_cuda
 from tp_layers.kernels.comm.call import GATHERING_MATMULS, Call, Op
-from tp_layers.kernels.comm.capture import is_capturing
+from tp_layers.kernels.comm.symmetric_memory import TOO_LARGE, SymmetricMemory, why_no_cuda
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient, sum_terms
@@ -46,7 +45,7 @@ class _Boxes(NamedTuple):
 class PeerBackend(Backend):
     name = "peer"
     device_types = ("cuda",)
-    by_rule = False  # it has many launches, which a slow host would make a loss
+    automatic = False  # it has yet to run on a GPU
     ops = (
         *GATHERING_MATMULS,
         Op.MATMUL_REDUCE_SCATTER,
@@ -57,11 +56,8 @@ class PeerBackend(Backend):
 
     def __init__(self, wire: Wire, device: torch.device) -> None:
         super().__init__(wire, device)
-        require_peer_access(wire, device)
+        self._memory = SymmetricMemory(wire, device, self.workspace_bytes, barriers=True)
         self._side = torch.cuda.Stream(device)
-        self._timeout_ms = min(int(1000 * wire.timeout()), 2**31 - 1)  # then a barrier traps
-        self._reserved = 0
-        self._workspaces: list[tuple[Tensor, Any]] = []  # outgrown ones too, for captured graphs
         self._boxes: dict[tuple[int, int, torch.dtype], _Boxes] = {}
 
     @classmethod
@@ -69,17 +65,9 @@ class PeerBackend(Backend):
         return why_no_cuda()
 
     def why_declined(self, call: Call) -> str | None:
-        if (needed := self._bytes_needed(call)) > self.workspace_bytes:
-            return "the call does not fit the workspace (TP_LAYERS_WORKSPACE_MB sets its size)"
-        if needed > self._reserved and is_capturing(self.device):
-            return "its workspace cannot grow while a graph is captured"
+        if (1 + self.wire.size) * max(call.splits) * call.row_bytes > self.workspace_bytes:
+            return TOO_LARGE
         return why_not_even(call)
-
-    def chunk_counts(self, call: Call) -> Sequence[int | None]:
-        """Here `chunks` is how many ranks' rows go into one GEMM."""
-        if call.op == Op.COLUMN_BACKWARD:
-            return (None,)
-        return [None, *(n for n in (2, 4) if n < self.wire.size and self.wire.size % n == 0)]
 
     def all_gather_matmul(
         self,
@@ -131,12 +119,12 @@ class PeerBackend(Backend):
             self._side.wait_event(published)
             self._pull(boxes, whole, everyone)
             main.wait_stream(self._side)
+            self._memory.barrier(_SIDE_CHANNEL)  # it ends the gather, and begins the reduction
         gradient.add(grad_output, whole)
-        with self._side:  # the barrier that ends the gather also begins the reduction
-            self._barrier(_SIDE_CHANNEL)
+        with self._side:
             self._side.wait_event(multiplied)
             self._push(boxes, terms, everyone)
-            self._barrier(_SIDE_CHANNEL)
+            self._memory.barrier(_SIDE_CHANNEL)
         main.wait_stream(self._side)
         sum_terms(grad_input, boxes.terms, None)
         return grad_input
@@ -153,7 +141,10 @@ class PeerBackend(Backend):
         bias: Tensor | None,
         keep: bool,
     ) -> Tensor:
-        """Returns the gathered rows, which include this rank's own only with `keep`."""
+        """Returns the gathered rows, which include this rank's own only with `keep`.
+
+        Here and when reducing, `call.chunks` is how many ranks' rows go into one GEMM.
+        """
         main, boxes, rows = torch.cuda.current_stream(), self._boxes_for(call), len(shard)
         whole, own = shard.new_empty(len(out), call.width), self.wire.rank
         self._side.wait_event(self._publish(boxes, shard))
@@ -165,9 +156,9 @@ class PeerBackend(Backend):
             span = slice(min(ranks) * rows, (max(ranks) + 1) * rows)
             weight.multiply(whole[span], out[span], bias)
         with self._side:
-            self._barrier(_SIDE_CHANNEL)
             if keep:
                 self._pull(boxes, whole, [own])
+            self._memory.barrier(_SIDE_CHANNEL)
         main.wait_stream(self._side)
         return whole
 
@@ -182,9 +173,10 @@ class PeerBackend(Backend):
     ) -> None:
         main, boxes, rows = torch.cuda.current_stream(), self._boxes_for(call), len(out)
         terms, own = out.new_empty(len(input), call.width), self.wire.rank
+        self._memory.follow()
         self._side.wait_stream(main)
         with self._side:
-            self._barrier(_SIDE_CHANNEL)
+            self._memory.barrier(_SIDE_CHANNEL)
 
         def push(ranks: Sequence[int], multiplied: Any) -> None:
             with self._side:
@@ -203,7 +195,7 @@ class PeerBackend(Backend):
         push(*previous)
         meanwhile()
         with self._side:
-            self._barrier(_SIDE_CHANNEL)
+            self._memory.barrier(_SIDE_CHANNEL)
         main.wait_stream(self._side)
         sum_terms(out, boxes.terms, bias)
 
@@ -213,8 +205,9 @@ class PeerBackend(Backend):
 
     def _publish(self, boxes: _Boxes, shard: Tensor) -> Any:
         """Returns the event after which every rank's outbox can be read."""
+        self._memory.follow()
         boxes.outboxes[self.wire.rank].copy_(shard)
-        self._barrier(_MAIN_CHANNEL)
+        self._memory.barrier(_MAIN_CHANNEL)
         return torch.cuda.current_stream().record_event()
 
     def _pull(self, boxes: _Boxes, whole: Tensor, ranks: Sequence[int]) -> None:
@@ -227,33 +220,19 @@ class PeerBackend(Backend):
         for rank in ranks:
             boxes.inboxes[rank].copy_(terms[rank * rows : (rank + 1) * rows])
 
-    def _barrier(self, channel: int) -> None:
-        self._workspaces[-1][1].barrier(channel, self._timeout_ms)
-
-    def _bytes_needed(self, call: Call) -> int:
-        return (1 + self.wire.size) * max(call.splits) * call.row_bytes
-
     def _boxes_for(self, call: Call) -> _Boxes:
-        if (boxes := self._boxes.get(key := (call.splits[0], call.width, call.dtype))) is not None:
-            return boxes
-        if (needed := self._bytes_needed(call)) > self._reserved:
-            self._grow(min(max(needed, 2 * self._reserved), self.workspace_bytes))
+        key = call.splits[0], call.width, call.dtype
+        if key in self._boxes:
+            return self._boxes[key]
         if len(self._boxes) > 64:  # lengths that change at every call
             self._boxes.clear()
-        handle, size, own = self._workspaces[-1][1], self.wire.size, self.wire.rank
+        own = self.wire.rank
+        shape = (1 + self.wire.size, call.splits[0], call.width)
+        spaces = [self._memory.of_rank(rank, shape, call.dtype) for rank in range(self.wire.size)]
         with torch.inference_mode(False):  # they are cached, and must stay writable
-            shape = (1 + size, call.splits[0], call.width)
-            spaces = [handle.get_remote_tensor(rank, shape, call.dtype) for rank in range(size)]
             boxes = _Boxes([s[0] for s in spaces], [s[1 + own] for s in spaces], spaces[own][1:])
         self._boxes[key] = boxes
         return boxes
-
-    def _grow(self, size: int) -> None:
-        symmetric_memory: Any = importlib.import_module("torch.distributed._symmetric_memory")
-        memory = symmetric_memory.empty(size, dtype=torch.uint8, device=self.device)
-        self._workspaces.append((memory, symmetric_memory.rendezvous(memory, self.wire.group)))
-        self._reserved = size
-        self._boxes.clear()
 
 
 @functools.cache

@@ -15,6 +15,8 @@ from torch.distributed import _symmetric_memory
 
 from tp_layers.kernels.backends.triton import backend, peer_memory, tiles
 from tp_layers.kernels.backends.triton.protocol import PAGE_BYTES, Word
+from tp_layers.kernels.comm import symmetric_memory
+from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.kernels.runtime.group import group_of
 from tp_layers.models.overlay import Overlay
 
@@ -55,18 +57,19 @@ class GPU:
     def launch(self, work):
         work() if self.graph is None else self.graph.append(work)
 
-    def allocate(self, size, *, dtype, device):
+    def empty_strided_p2p(self, sizes, stride, dtype, device, group_name):
+        (size,) = sizes
         wire = group_of(None).communicator.wire
         self._memory = peer_memory.SharedMemory(wire, size)
         self._base, self._half_bytes = self._memory.of_ranks[0].data_ptr(), size // 2
         self._end = self._base + wire.size * size
         return self._memory.of_ranks[wire.rank].fill_(0xFF)  # NaN, and flags far from clear
 
-    def rendezvous(self, tensor, group):
-        def get_remote_tensor(peer, sizes, dtype):
+    def rendezvous(self, tensor):
+        def get_buffer(peer, sizes, dtype):
             return self._memory.of_ranks[peer].view(dtype).view(sizes)
 
-        return SimpleNamespace(get_remote_tensor=get_remote_tensor)
+        return SimpleNamespace(get_buffer=get_buffer)
 
     def words(self, addresses):
         """Those in the workspaces, as numbers of 64-bit words."""
@@ -136,6 +139,14 @@ class GPU:
             self.trace.append(Copy(self.current.name, [actions]))
             copy(target, source)
 
+        add = WeightGradient.add
+
+        def run_cublas(gradient, *factors):
+            reads = [Read(self.words_of(factor)) for factor in factors]
+            self.trace.append(Kernel(self.current.name, "cublas", [reads]))
+            with mock.patch.object(torch.Tensor, "copy_", copy):
+                add(gradient, *factors)
+
         def launching(work):
             return lambda *a, **k: self.launch(functools.partial(work, *a, **k)) or a[0]
 
@@ -149,6 +160,7 @@ class GPU:
             before(interpreter_builder, "set_grid_idx", next_program),
             mock.patch.object(InterpretedFunction, "run", launching(run_kernel)),
             mock.patch.object(torch.Tensor, "copy_", launching(run_copy)),
+            mock.patch.object(WeightGradient, "add", launching(run_cublas)),
         ]
 
 
@@ -172,14 +184,14 @@ def stand_in_gpu(open_backend):
     with contextlib.ExitStack() as patches:
         for owner, name, replacement in [
             (peer_memory, "torch", Overlay(torch, cuda=cuda, zeros=zeros)),
-            (peer_memory, "require_peer_access", lambda wire, device: None),
-            (backend, "SharedMemory", functools.partial(peer_memory.SymmetricMemory, device=cpu)),
+            (symmetric_memory, "torch", Overlay(torch, cuda=cuda)),
+            (symmetric_memory, "_why_unreachable", lambda *_: None),
+            (symmetric_memory, "_why_switched_off", lambda *_: None),
+            (_symmetric_memory, "_SymmetricMemory", gpu),
+            (backend, "SharedMemory", functools.partial(peer_memory.GpuMemory, device=cpu)),
             (backend, "machine_of", lambda device: tiles.Machine(small, programs=2)),
         ]:
             patches.enter_context(mock.patch.object(owner, name, replacement))
-        for name, effect in (("empty", gpu.allocate), ("rendezvous", gpu.rendezvous)):
-            checked = mock.patch.object(_symmetric_memory, name, autospec=True, side_effect=effect)
-            patches.enter_context(checked)
         opened = open_backend(cpu)
         for recorder in gpu.recorders():
             patches.enter_context(recorder)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.pieces import Consumer
-from tp_layers.kernels.backends.triton.peer_memory import PeerMemory, SharedMemory, SymmetricMemory
+from tp_layers.kernels.backends.triton.peer_memory import GpuMemory, PeerMemory, SharedMemory
 from tp_layers.kernels.backends.triton.protocol import MOST_RANKS, MOST_ROWS
 from tp_layers.kernels.backends.triton.tiles import machine_of
 from tp_layers.kernels.backends.triton.watch import Watch
@@ -43,9 +43,7 @@ class TritonBackend(Backend):
         # The flags come on top, so that a matrix of exactly half the size is one round.
         size = self.workspace_bytes // 8192 * 8192 + 8192
         self._memory: PeerMemory = (
-            SharedMemory(wire, size)
-            if device.type == "cpu"
-            else SymmetricMemory(wire, size, device)
+            SharedMemory(wire, size) if device.type == "cpu" else GpuMemory(wire, size, device)
         )
         self._schedules = schedules
         self._workspace = workspace.Workspace(wire, self._memory, machine_of(device))
@@ -88,14 +86,6 @@ class TritonBackend(Backend):
     ) -> None:
         self._run(self._schedules.matmul_all_reduce, call, input, weight.matrix, out, bias)
 
-    def row_backward(
-        self, call: Call, shard: Tensor, weight: Weight, input: Tensor, gradient: WeightGradient
-    ) -> Tensor:
-        grad_input = input.new_empty(input.shape)
-        schedule = self._schedules.row_backward
-        self._run(schedule, call, shard, weight.matrix, input, grad_input, gradient)
-        return grad_input
-
     def column_backward(
         self,
         call: Call,
@@ -114,6 +104,9 @@ class TritonBackend(Backend):
     def abandon(self, reason: str) -> None:
         with contextlib.suppress(RuntimeError):  # a GPU that has trapped tells no one
             self._workspace.abandon()
+
+    def _can_hold(self, call: Call) -> bool:
+        return False  # the weight gradient reads the gathered rows where they lie, without a copy
 
     def _run(self, schedule: Callable[..., None], call: Call, *operands: Any) -> None:
         if error := self._watch.error(call.op):

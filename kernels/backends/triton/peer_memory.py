@@ -3,7 +3,6 @@
 This is all that the host does differently for GPUs and for CPU ranks under the interpreter.
 """
 
-import importlib
 import itertools
 from collections.abc import Sequence
 
@@ -12,9 +11,8 @@ from torch import Tensor
 
 from tp_layers.kernels.backends.shm.segment import Segment
 from tp_layers.kernels.backends.triton.protocol import MOST_RANKS
-from tp_layers.kernels.backends.vendor.cuda import may_share_gpus, require_peer_access
+from tp_layers.kernels.comm.symmetric_memory import SymmetricMemory, may_share_gpus
 from tp_layers.kernels.comm.wire import Wire
-from tp_layers.kernels.errors import BackendUnavailableError
 
 Copies = list[tuple[Tensor, Tensor]]  # (target, source); each starts when the one before has ended
 
@@ -46,36 +44,20 @@ class SharedMemory(PeerMemory):
             self.report = torch.zeros(MOST_RANKS, dtype=torch.int64, device="cpu")
 
 
-class SymmetricMemory(PeerMemory):
+class GpuMemory(PeerMemory):
     def __init__(self, wire: Wire, size: int, device: torch.device) -> None:
-        require_peer_access(wire, device)
+        # Our flags need no atomics on a peer's memory, so peer access over PCIe is enough.
+        self._memory = SymmetricMemory(wire, device, size, barriers=False)
         self._shares_gpu = may_share_gpus()
-        symmetric = importlib.import_module("torch.distributed._symmetric_memory")
-        problem = None
+        self.of_ranks = [self._memory.of_rank(r, (size,), torch.uint8) for r in range(wire.size)]
         with torch.inference_mode(False):
-            try:
-                self._own = symmetric.empty(size, dtype=torch.uint8, device=device)
-            except RuntimeError as error:
-                problem = f"cannot allocate symmetric memory ({error})"
-            if objection := wire.first_objection("setting up peer memory", problem):
-                raise BackendUnavailableError(objection)
-            self._handle = symmetric.rendezvous(self._own, wire.group)
-            self.of_ranks = [
-                self._handle.get_remote_tensor(rank, (size,), torch.uint8)
-                for rank in range(wire.size)
-            ]
             self.report = torch.zeros(MOST_RANKS, dtype=torch.int64, device="cpu", pin_memory=True)
         # Two, so that one keeps the link busy while the other starts a copy or sets a flag.
         self._sides = [torch.cuda.Stream(device, priority=-1) for _ in range(2)]
-        self._last = torch.cuda.current_stream()
         self._forked: list[torch.cuda.Stream] = []
 
     def follow(self) -> None:
-        current = torch.cuda.current_stream()
-        # A graph cannot wait for work outside it; whoever replays it gives the order.
-        if current != self._last and not torch.cuda.is_current_stream_capturing():
-            current.wait_stream(self._last)
-            self._last = current
+        self._memory.follow()
 
     def copy_beside(self, batches: Sequence[Copies]) -> None:
         # The copies must start before the kernel that waits. A graph's branches start in any

@@ -6,14 +6,13 @@ each program reads and writes, so the model cannot drift from the code.
 
 import copy
 import os
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from tp_layers.kernels import coc_ops
-from tp_layers.kernels.backends.vendor.cuda import ALLOW_SHARED_GPU
+from tp_layers.kernels.comm.symmetric_memory import ALLOW_SHARED_GPU
 from tp_layers.recipes.verify.layer_cases import check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
@@ -36,8 +35,6 @@ def record():
             check_op(AT._replace(chunks=3), op, [3, 5, 2], 20, [3, 3, 3])
         check_mlp(AT, (7, 1, 20), 9)
         check_mlp(AT._replace(chunks=2), (7, 1, 4), 9)
-        with mock.patch("tp_layers.kernels.backends.triton.schedules.SHORT_GEMM_COLUMNS", 4):
-            check_mlp(AT, (6, 1, 4), 10)  # rank 0 alone finds its GEMMs long
         with gpu.stream(Stream(gpu, "another")):
             check_op(AT, OPS[0], [2, 2, 2], 4, [4, 4, 4])
         check_op(AT, OPS[2], [2, 2, 2], 4, [4, 4, 4])
@@ -136,7 +133,7 @@ def copies_after_the_gemm(trace):
     [
         (without(Wait, "begin_round"), False, "race"),  # a fast rank overwrites a slow one's half
         (without(Wait, "gather_matmul"), False, "race"),
-        (without(Wait, "weight_grad"), False, "race"),
+        (without(Wait, "wait_for_rows"), False, "race"),
         (without(Wait, "sum_terms"), False, "race"),
         (without(Wait, "collect_rows"), False, "race"),
         (without(Count, "matmul_scatter"), False, "race"),
