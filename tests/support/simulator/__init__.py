@@ -4,6 +4,7 @@
     trace.py      the launches, their order and the memory that they touch; the race checker
     timeline.py   replays a trace at stated rates
     triton_kernels.py  a model of the `triton` backend's kernels, for the timeline
+    calibration.py  the published times that those rates are fitted to
     cases.py      the layers that are compared
     __main__.py   `make simulate`
 

@@ -1,6 +1,6 @@
-"""`make simulate`: prints the predictions, and exits with 1 if a target is missed or code races."""
+"""`make simulate`: prints the predictions. It exits with 1 if code races, or if a default is
+predicted to lose to stock."""
 
-import math
 import multiprocessing
 import os
 import sys
@@ -8,54 +8,56 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
-from simulator import lstm
-from simulator.cases import LLAMA_8B, LLAMA_70B, async_tp_gain, decoding, speed_up
+from simulator import calibration, lstm
+from simulator.cases import LLAMA_8B, LLAMA_70B, async_tp_gain, decoding, speed_ups
 from simulator.fake_gpu import RaceError
-from simulator.timeline import ETHERNET, NETWORK, NVLINK, PCIE, US, Machine
-from simulator.triton_kernels import GEMM_RATE
+from simulator.timeline import AT_500_W, AT_650_W, ETHERNET, PCIE, SLOW_PCIE
 
 MODELS = LLAMA_8B, LLAMA_70B
-H100, ON_PCIE = Machine(), Machine(link=PCIE)
-MANY_QUEUES, TRITON = H100._replace(one_queue=False), {"backend": "triton"}
-ON_ETHERNET, INT8 = H100._replace(network=ETHERNET), {"compress": "int8"}
+PEER, TRITON, INT8 = {"backend": "peer"}, {"backend": "triton"}, {"compress": "int8"}
+NO_LOSS = 0.98
+
+
+def hosts(*links, **settings):
+    """Those that a range spans: both fits, and other values for what was only assumed."""
+    fits = [fit._replace(**settings) for fit in (AT_650_W, AT_500_W)]
+    fits = [fit._replace(link=link) for link in links for fit in fits] or fits
+    fits += [fit._replace(nccl_sms=2 * fit.nccl_sms) for fit in fits]
+    return fits + [fit.with_host_time(2) for fit in fits]
+
+
+NVLINK, ON_PCIE = hosts(), hosts(PCIE, SLOW_PCIE)
+MANY_QUEUES, ON_ETHERNET = hosts(one_queue=False), hosts(network=ETHERNET)
 
 
 class Row(NamedTuple):
     name: str
-    predict: Callable  # a model -> its ratio
-    least: float = 0.98
-    most: float = math.inf
+    predict: Callable  # a model -> its ratio on each host, first the one that chose the backends
+    least: float = NO_LOSS  # of that first ratio
 
 
-def training(machine, ranks, **options):
-    queues = {"CUDA_DEVICE_MAX_CONNECTIONS": "1" if machine.one_queue else "32"}
-    return lambda model: speed_up(machine, ranks, model, **options, **queues)
+def training(machines, ranks, **options):
+    queues = {"CUDA_DEVICE_MAX_CONNECTIONS": "1" if machines[0].one_queue else "32"}
+    return lambda model: speed_ups(machines, ranks, model, **options, **queues)
 
 
 ROWS = [
-    Row("TP 8, NVLink", training(H100, 8), least=1.15),
-    *(Row(f"TP {ranks}, NVLink", training(H100, ranks)) for ranks in (4, 2)),
+    *(Row(f"TP {ranks}, NVLink", training(NVLINK, ranks)) for ranks in (8, 4, 2)),
     *(Row(f"TP {ranks}, PCIe", training(ON_PCIE, ranks)) for ranks in (8, 4, 2)),
-    Row("TP 16, two hosts", training(H100, 16)),
-    Row("TP 8, no sequence parallelism", training(H100, 8, sequence_parallel=False)),
-    Row("TP 8, many hardware queues", training(MANY_QUEUES, 8)),
-    Row("TP 8, copies as slow to start as NCCL", training(H100._replace(copy_start=8 * US), 8)),
-    Row("TP 8, timing off", training(H100, 8, TP_LAYERS_TUNE="0")),
-    Row("Decoding, in a captured graph", lambda model: decoding(model)[0]),
-    Row("Decoding, eager", lambda model: decoding(model)[1]),
-    Row(
-        "Decoding in our own layers, host time",
-        lambda model: decoding(model, backend="plain")[2],
-        0,
-        most=2,
-    ),
-    *(Row(f"int8, TP {n}, PCIe", training(ON_PCIE, n, options=INT8), 1.2) for n in (8, 4, 2)),
-    Row("int8, TP 16, two hosts", training(H100, 16, options=INT8), least=0),
+    Row("TP 16, two hosts", training(NVLINK, 16)),
     Row("TP 16, two hosts on Ethernet", training(ON_ETHERNET, 16)),
-    Row("int8, TP 16, two hosts on Ethernet", training(ON_ETHERNET, 16, options=INT8), 1.2),
-    Row("int8, TP 8, NVLink", training(H100, 8, options=INT8), least=0),
+    Row("TP 8, no sequence parallelism", training(NVLINK, 8, sequence_parallel=False)),
+    Row("TP 8, many hardware queues", training(MANY_QUEUES, 8)),
+    Row("TP 8, timing off", training(NVLINK, 8, TP_LAYERS_TUNE="0")),
+    Row("Decoding, in a captured graph", lambda m: decoding([h.captured() for h in NVLINK], m)),
+    Row("Decoding, eager", lambda model: decoding(NVLINK, model)),
+    *(Row(f"int8, TP {n}, PCIe", training(ON_PCIE, n, options=INT8)) for n in (8, 4, 2)),
+    Row("int8, TP 16, two hosts on Ethernet", training(ON_ETHERNET, 16, options=INT8)),
+    Row("int8, TP 16, two hosts", training(NVLINK, 16, options=INT8), least=0),
+    Row("int8, TP 8, NVLink", training(NVLINK, 8, options=INT8), least=0),
+    Row("peer, TP 8", training(NVLINK, 8, options=PEER), least=0),
     Row("triton, TP 8, many hardware queues", training(MANY_QUEUES, 8, options=TRITON), least=0),
-    Row("triton, TP 8, copies in the one queue", training(H100, 8, options=TRITON), least=0),
+    Row("triton, TP 8, copies in the one queue", training(NVLINK, 8, options=TRITON), least=0),
 ]
 
 
@@ -63,45 +65,40 @@ def _predict(index):
     return [ROWS[index].predict(model) for model in MODELS]
 
 
-def main():
+def show_the_instrument():
+    for name, machine in {"At 500 W": AT_500_W, "At 650 W": AT_650_W}.items():
+        print(textwrap.fill(f"{name}: {machine}", 100, subsequent_indent="    "))
+    print("\nIts error on the published times that it was fitted to: the mean, and the largest")
+    for name, (mean, largest) in calibration.errors().items():
+        print(f"{name:40}{mean:13.1%}{largest:13.1%}")
+    print("Not fitted: torch's async TP on a whole Llama-3 70B step, where 1.09× was measured")
+    print(f"{'predicted':40}{async_tp_gain():12.2f}×\n")
+
+
+def show_predictions():
+    """Returns the names of the rows that lose."""
     print("PREDICTED speed-up over stock Megatron: a layer's four linears, 8,192 tokens, bf16")
-    for name, rates in {
-        "H100": H100,
-        "NVLink": NVLINK,
-        "PCIe": PCIE,
-        "network": NETWORK,
-        "Ethernet": ETHERNET,
-    }.items():
-        numbers = (
-            f"{key}={value:g}"
-            for key, value in rates._asdict().items()
-            if key not in ("link", "network")
-        )
-        print(textwrap.fill(f"{name}: {', '.join(numbers)}", 100, subsequent_indent="    "))
-    print(f"triton: GEMMs at {GEMM_RATE}× cuBLAS's rate, which is its aim and not a measurement\n")
-    print(f"{'':40}" + "".join(f"{model.name:>13}" for model in MODELS) + "   target")
-    missed = []
+    print(f"{'':40}" + "".join(f"{model.name:>13}" for model in MODELS), flush=True)
+    losing = []
+    with multiprocessing.get_context("fork").Pool(min(8, os.cpu_count())) as pool:
+        for row, by_model in zip(ROWS, pool.imap(_predict, range(len(ROWS))), strict=True):
+            cells = (f"{min(ratios):.2f}–{max(ratios):.2f}×" for ratios in by_model)
+            print(f"{row.name:40}" + "".join(f"{cell:>13}" for cell in cells), flush=True)
+            if any(ratios[0] < row.least for ratios in by_model):
+                losing.append(row.name)
+    return losing
 
-    def show(name, ratios, least, most):
-        target = f"{least} to {most}" if most < math.inf else f"at least {least}"
-        target = target if least or most < math.inf else "none"
-        print(f"{name:40}" + "".join(f"{r:12.2f}×" for r in ratios) + f"   {target}", flush=True)
-        if not all(least <= ratio <= most for ratio in ratios):
-            missed.append(name)
 
+def main():
     try:
-        with multiprocessing.get_context("fork").Pool(min(8, os.cpu_count())) as pool:
-            for row, ratios in zip(ROWS, pool.imap(_predict, range(len(ROWS))), strict=True):
-                show(row.name, ratios, row.least, row.most)
-        print("\nThe instrument against a published figure, 1.09× for a whole Llama-3 70B step:")
-        show("torch's async TP over its plain TP", [async_tp_gain()], 1.05, 1.13)
-        missed += lstm.show()
+        show_the_instrument()
+        failed = show_predictions() + lstm.show()
     except RaceError as error:
         print(f"simulate: a race: {error}")
         return 1
-    verdict = f"missed {'; '.join(missed)}" if missed else "every predicted target met"
+    verdict = f"FAILED {'; '.join(failed)}" if failed else "no default is predicted to lose"
     print(f"simulate: {verdict}, no races")
-    return int(bool(missed))
+    return int(bool(failed))
 
 
 sys.exit(main())

@@ -128,44 +128,32 @@ def decode(linears):
 
 
 def settled(gpu, run, repeats=2):
-    """The trace of later runs, once the first has set everything up and made its choices."""
+    """The trace of later runs, once the first has set everything up and made its choices.
+
+    There are two, so that the host gets ahead as it does in a model.
+    """
     run()
     return gpu.record(lambda: [run() for _ in range(repeats)])
 
 
-def layer_seconds(gpu, run, linears):
-    """Two layers in a row, so that the host gets ahead as it does in a model."""
-    return timeline.seconds(settled(gpu, lambda: run(linears)), gpu.machine) / 2
-
-
-def speed_up(machine, ranks, model, tokens=8192, sequence_parallel=True, options=(), **environment):
-    """Over stock, in training. `options` are the patch's."""
-    with megatron_on(machine, ranks, **environment) as gpu:
+def _over_stock(machines, ranks, run, make_linears, options, **environment):
+    """The speed-up on each machine, with the backends that the first of them chose."""
+    with megatron_on(machines[0], ranks, **environment) as gpu:
         stock, ours = (
-            layer_seconds(gpu, train, four_linears(model, tokens, sequence_parallel, patch))
-            for patch in (None, dict(options))
+            settled(gpu, functools.partial(run, make_linears(patch))) for patch in (None, options)
         )
-    return stock / ours
+    return [timeline.seconds(stock, m) / timeline.seconds(ours, m) for m in machines]
 
 
-def decoding(model, ranks=8, tokens=8, **options):
-    """Over stock: the speed-up in a captured graph, that without, and the host's time."""
-    machine = timeline.Machine()
-    with megatron_on(machine, ranks) as gpu:
-        stock, ours = (
-            settled(gpu, functools.partial(decode, four_linears(model, tokens, False, patch)))
-            for patch in (None, options)
-        )
-    assert ours.names() == stock.names(), "decoding launches more than stock does"
-    captured, eager = (
-        timeline.seconds(stock, m) / timeline.seconds(ours, m)
-        for m in (machine.captured(), machine)
-    )
-    return (
-        captured,
-        eager,
-        timeline.host_seconds(ours, machine) / timeline.host_seconds(stock, machine),
-    )
+def speed_ups(machines, ranks, model, sequence_parallel=True, options=(), **environment):
+    """In training. `options` are the patch's."""
+    linears = functools.partial(four_linears, model, 8192, sequence_parallel)
+    return _over_stock(machines, ranks, train, linears, dict(options), **environment)
+
+
+def decoding(machines, model):
+    """The speed-ups for 8 tokens at TP 8."""
+    return _over_stock(machines, 8, decode, functools.partial(four_linears, model, 8, False), {})
 
 
 def async_tp_gain():
@@ -179,12 +167,13 @@ def async_tp_gain():
     # (gathers, features, times): in forward, in the recomputation, and Row's input gradient.
     fused = [(True, qkv, 2), (False, width, 2), (True, 2 * ffn, 2), (False, ffn, 1)]
     fused += [(True, ffn, 1), (True, width, 1)]
-    machine = timeline.Machine(one_queue=False, flops=550e12, memory_bandwidth=2.4e12)
+    machine = timeline.AT_500_W._replace(one_queue=False)
     saved = 0.0
-    with megatron_on(machine, 8) as gpu:
+    with megatron_on(machine, 8, TP_LAYERS_WORKSPACE_MB="512") as gpu:
         for gathers, features, times in fused:
             shape = (width, features) if gathers else (features, width)
             for sign, options in ((1, None), (-1, {"backend": "cuda"})):
                 linear = Linear(gathers, shape, tokens, options=options)
-                saved += sign * times * layer_seconds(gpu, decode, [linear])
+                twice = settled(gpu, functools.partial(decode, [linear]))
+                saved += sign * times * timeline.seconds(twice, machine) / 2
     return plain_layer / (plain_layer - saved)

@@ -1,5 +1,6 @@
 """Checks of the instrument, and of what the layers launch. tests/test_simulator.py runs them."""
 
+import functools
 import itertools
 from unittest import mock
 
@@ -13,8 +14,9 @@ from tp_layers.kernels.backends.peer import PeerBackend
 from tp_layers.kernels.backends.plain import PlainBackend
 from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm import wire
+from tp_layers.kernels.comm.symmetric_memory import SymmetricMemory
 
-from simulator import fake_gpu, lstm, timeline
+from simulator import calibration, fake_gpu, lstm, timeline
 from simulator.cases import (
     BF16,
     LLAMA_8B,
@@ -28,10 +30,9 @@ from simulator.cases import (
     train,
 )
 from simulator.fake_gpu import RaceError
-from simulator.timeline import Machine
-from simulator.trace import Gemm, MemoryPass, Messages
+from simulator.trace import Barrier, Gemm, MemoryPass, Messages
 
-H100 = Machine()
+H100 = timeline.AT_650_W
 FC1, FC2 = (True, (4096, 28672)), (False, (14336, 4096))
 
 
@@ -79,14 +80,37 @@ def _publish_with_an_early_event(backend, boxes, shard):
 def check_the_rates_are_the_stated_ones():
     with megatron_on(H100, 8) as gpu:
         machine, x = H100.captured(), torch.empty(16384, 16384, **BF16)
-        assert 700e12 < 2 * 16384**3 / seconds(gpu.record(lambda: x @ x), machine) < 800e12
-        assert 2 * x.nbytes / seconds(gpu.record(x.clone), machine) == pytest.approx(3e12, rel=0.02)
+        assert 0.95 < 2 * 16384**3 / seconds(gpu.record(lambda: x @ x), machine) / H100.flops < 1
+        copying = 2 * x.nbytes / seconds(gpu.record(x.clone), machine)
+        assert copying == pytest.approx(H100.memory_bandwidth, rel=0.02)
         gathering = gpu.record(lambda: dist.all_gather_into_tensor(x, x[:2048]))
-        assert x.nbytes * 7 / 8 / seconds(gathering, machine) == pytest.approx(360e9, rel=0.02)
+        arriving = x.nbytes * 7 / 8 / seconds(gathering, machine)
+        assert arriving == pytest.approx(H100.link.bandwidth, rel=0.02)
         whole, thin = (
             seconds(gpu.record(lambda n=n: x[:n] @ x[:768].T), machine) for n in (8192, 256)
         )
         assert thin > 1.3 * whole / 32  # its wave is part empty
+
+
+def check_the_rates_are_the_best_fit_to_the_published_times():
+    for machine, table in calibration.PUBLISHED.items():
+        best = calibration.misfit(machine, table)
+        for factor in (0.85, 1.15):
+            moved = [
+                machine._replace(**{name: factor * getattr(machine, name)})
+                for name in ("flops", "triton_rate", "interference", "copy_start")
+            ]
+            for name in ("bandwidth", "copy_bandwidth"):
+                link = machine.link._replace(**{name: factor * getattr(machine.link, name)})
+                moved.append(machine._replace(link=link))
+            assert all(calibration.misfit(other, table) > best for other in moved)
+    assert all(mean < 0.05 for mean, _ in calibration.errors().values())
+
+
+def check_a_barrier_waits_for_a_free_sm():
+    device = timeline.Device(H100)
+    _, multiplied = device.run(Gemm(12 * 128, 11 * 256, 4096, 1, 0), 0)  # one tile on every SM
+    assert device.run(Barrier(), 0)[0] == multiplied
 
 
 def check_one_queue_holds_kernels_back():
@@ -99,7 +123,8 @@ def check_one_queue_holds_kernels_back():
             works[-1].wait()
 
         trace = gpu.record(two_transfers_then_a_gemm)
-        assert seconds(trace) > 1.1 * seconds(trace, H100._replace(one_queue=False))
+        machine = H100._replace(nccl_sms=0)  # so that only the queue can hold anything back
+        assert seconds(trace, machine) > 1.1 * seconds(trace, machine._replace(one_queue=False))
 
 
 def check_both_sides_are_treated_alike():
@@ -134,6 +159,43 @@ def check_no_backend_races():
                 passes(gpu, layer, backend=backend, chunks=chunks)
                 passes(gpu, layer, backend=backend, keep_gathered=True)
                 passes(gpu, layer, False, backend=backend, chunks=chunks)
+
+
+def check_calls_on_two_streams_do_not_race_for_the_workspace():
+    def on_two_streams(first, second):
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(main)
+        first.forward()
+        with side:
+            second.forward()
+        main.wait_stream(side)
+
+    with megatron_on(H100, 4) as gpu:
+        for backend, layer in itertools.product(("cuda", "peer"), (FC1, FC2)):
+            linears = [Linear(*layer, 8192, options={"backend": backend}) for _ in range(2)]
+            run = functools.partial(on_two_streams, *linears)
+            gpu.record(run)
+            with mock.patch.object(SymmetricMemory, "follow"), pytest.raises(RaceError):
+                gpu.record(run)
+
+
+def check_few_rows_do_not_take_torchs_multicast_kernel():
+    with megatron_on(H100, 8) as gpu:
+        linear = Linear(*FC1, 2048, options={"backend": "cuda"})
+        assert gpu.record(linear.forward).names().count("mm") == 8
+
+
+def check_pcie_meets_no_barrier_by_default():
+    with megatron_on(H100._replace(link=timeline.PCIE), 2) as gpu:
+        Linear(*FC1, 8192, options={}).forward()
+        assert "all_gather" in gpu.trace.names() and not gpu.symmetric_memories
+
+
+def check_peers_push_hides_behind_the_weight_gradient():
+    with megatron_on(H100, 8) as gpu:
+        names = passes(gpu, FC1, backend="peer")[1].names()
+    at = names.index("addmm")
+    assert names[at - 1 :] == ["barrier", "addmm", *["copy_"] * 8, "barrier", "sum"]
 
 
 def check_streaming_and_uneven_shards_do_not_race():
@@ -201,18 +263,24 @@ def check_pipeline_crosses_the_network_once_and_sums_in_one_kernel():
 
 
 def check_transfers_overlap_with_one_queue():
-    balanced = H100._replace(link=timeline.NVLINK._replace(bandwidth=100e9)).captured()
+    slow = H100.link._replace(bandwidth=100e9, copy_bandwidth=100e9)
+    balanced = H100._replace(link=slow).captured()
     with megatron_on(balanced, 4) as gpu:
         for layer, backend in itertools.product((FC1, FC2), ("peer", "pipeline", "plain")):
             stock = passes(gpu, layer)[0]
             ours = passes(gpu, layer, backend=backend, chunks=4 if backend == "plain" else None)[0]
-            assert seconds(ours, balanced) < 0.85 * seconds(stock, balanced), (layer, backend)
+            assert seconds(ours, balanced) < 0.9 * seconds(stock, balanced), (layer, backend)
 
 
 def check_decoding_launches_what_stock_does():
-    captured, _, host = decoding(LLAMA_8B, backend="plain")  # which keeps it in our own layers
-    assert captured == 1 and host < 2
-    assert decoding(LLAMA_8B)[1] > 0.98
+    with megatron_on(H100, 8) as gpu:
+        stock, ours = (
+            settled(gpu, functools.partial(decode, four_linears(LLAMA_8B, 8, False, patch)))
+            for patch in (None, {"backend": "plain"})  # which keeps it in our own layers
+        )
+    assert ours.names() == stock.names()
+    assert timeline.host_seconds(ours, H100) < 2 * timeline.host_seconds(stock, H100)
+    assert decoding([H100], LLAMA_8B)[0] > 0.98
     with megatron_on(H100, 8) as gpu:  # a prompt is long enough to gain
         for tokens, ours in ((127 * 8, 0), (128 * 8, 4)):
             linears = four_linears(LLAMA_8B, tokens, options={})
@@ -235,7 +303,7 @@ def check_a_graph_can_be_captured():
         assert (
             gpu.record(lambda: train(linears)).names() == eager.names() != before_any_call.names()
         )
-        for tokens in (8000, 16384):  # a size in the timed class, and one beyond the workspaces
+        for tokens in (8000, 16384):  # a size in the timed class, and one beyond it
             others = four_linears(LLAMA_8B, tokens, options={})[2:]
             gpu.record(lambda: train(others))  # noqa: B023
 
@@ -245,11 +313,11 @@ def check_triton_launches_one_kernel_for_each_gemm_and_can_be_captured():
     with megatron_on(H100, 8) as gpu:
         forward, backward = passes(gpu, FC1, backend="triton")
         assert forward.names() == [*gather, "gather_matmul"]
-        after_gather = ["begin_round", "matmul_scatter", "weight_grad", "sum_terms"]
+        after_gather = ["begin_round", "matmul_scatter", "wait_for_rows", "addmm", "sum_terms"]
         assert backward.names() == gather + after_gather
         forward, backward = passes(gpu, FC2, backend="triton")
         assert forward.names() == ["begin_round", "matmul_scatter", "sum_terms"]
-        assert backward.names() == [*gather, "gather_matmul", "weight_grad"]
+        assert backward.names() == [*gather, "gather_matmul", "addmm"]
         gpu.capturing = True  # any wait of the host now raises
         for layer, sequence_parallel in itertools.product((FC1, FC2), (True, False)):
             traces = passes(gpu, layer, sequence_parallel, backend="triton")

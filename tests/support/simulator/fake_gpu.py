@@ -44,7 +44,7 @@ class Gpu:
         self.nccl = Stream("NCCL's stream")
         self.streams = [self.main, self.nccl]
         self.peer_storages = {}  # the peer that each mapped buffer belongs to
-        self.symmetric_memories = []  # kept alive, or a new storage could take such an id
+        self.symmetric_memories = {}  # kept alive, or a new storage could take such an id
         self.trace = Trace()
         self._elapsed, self._replayed = 0.0, 0
 
@@ -149,15 +149,11 @@ def _bytes(tensor):
     return torch.Size(sizes).numel() * tensor.itemsize
 
 
-def _async_tp(op, *args, return_A=True):
-    """torch's own pipelines in Python, which its two ops run on a GPU from 2,048 rows up."""
-    if op.overloadpacket is torch.ops.symm_mem.fused_all_gather_matmul:
-        shard, weights, dim, group = args
-        options = [{} for _ in weights], [None] * len(weights)
-        gather = _symmetric_memory._fused_all_gather_matmul_impl
-        return gather(aten.mm.out, shard, weights, None, *options, dim, group, return_A)
-    scatter = _symmetric_memory._fused_matmul_reduce_scatter_impl
-    return scatter(aten.mm.out, *args[:2], {}, None, *args[2:])
+def _async_tp(op, *args, **kwargs):
+    """What torch runs for its fused ops on a GPU, which is Python."""
+    name = op.overloadpacket.__name__
+    assert not name.startswith("multimem"), "the rendezvous got no multicast"
+    return getattr(_symmetric_memory, f"_{name}")(*args, **kwargs)
 
 
 class _Work(dist.Work):
@@ -240,6 +236,9 @@ class _CudaStream:
         if stream is None:
             gpu.streams.append(self.stream)
 
+    def __eq__(self, other):
+        return self.stream is other.stream
+
     def wait_stream(self, other):
         self.wait_event(other.record_event())
 
@@ -264,19 +263,15 @@ class _SymmetricMemory:
 
     def __init__(self, gpu, memory):
         gpu.host_waits("new symmetric memory")
-        self.gpu, self.world_size, self.size = gpu, gpu.ranks, memory.numel()
+        self.gpu, self.world_size = gpu, gpu.ranks
         self.buffers = [memory, *(torch.empty_like(memory) for _ in range(1, gpu.ranks))]
         for peer, buffer in enumerate(self.buffers):
             gpu.peer_storages[buffer.untyped_storage()._cdata] = peer
-        gpu.symmetric_memories.append(self)
 
     def get_buffer(self, rank, shape, dtype, storage_offset=0):
         self.gpu.trace.torch_calls -= 2  # it is one call, not three
         elements = self.buffers[rank].view(dtype)
         return elements.narrow(0, storage_offset, torch.Size(shape).numel()).view(shape)
-
-    def get_remote_tensor(self, rank, shape, dtype):
-        return self.get_buffer(rank, shape, dtype)
 
     def barrier(self, channel=0, timeout_ms=0):
         self.gpu.launch("barrier", Barrier())
@@ -317,11 +312,14 @@ def _stand_ins(gpu):
 
         return [answer(rank, value) for rank in range(wire.size)]
 
-    def torchs_workspace(group_name, min_size, latest=[]):  # noqa: B006
-        if not latest or latest[0].size < min_size:
-            memory = torch.empty(min_size, dtype=torch.uint8, device=DEVICE)
-            latest[:] = [_SymmetricMemory(gpu, memory)]
-        return latest[0]
+    def rendezvous(memory):
+        if id(memory) not in gpu.symmetric_memories:
+            gpu.symmetric_memories[id(memory)] = _SymmetricMemory(gpu, memory)
+        return gpu.symmetric_memories[id(memory)]
+
+    def nvlinks(device_type, connection_type):
+        count = machine.gpus_per_host
+        return SimpleNamespace(matrix=[[machine.link.copy_bandwidth > 0] * count] * count)
 
     def batch(operations):
         batch_isend_irecv(operations)
@@ -341,13 +339,14 @@ def _stand_ins(gpu):
         _sleep=lambda cycles: None,
         _lazy_init=lambda: None,
     )
-    yield mock.patch.multiple(
-        _symmetric_memory,
-        empty=torch.empty,
-        rendezvous=lambda memory, group: _SymmetricMemory(gpu, memory),
-        get_symm_mem_workspace=torchs_workspace,
-        _backend_streams={},
+    allocator = SimpleNamespace(
+        get_backend=lambda device: "CUDA",
+        has_multicast_support=lambda device_type, index: True,  # as a device may wrongly claim
+        empty_strided_p2p=lambda size, _, dtype, *__: torch.empty(size, dtype=dtype, device=DEVICE),
+        rendezvous=rendezvous,
     )
+    yield mock.patch.multiple(_symmetric_memory, _SymmetricMemory=allocator, _backend_streams={})
+    yield mock.patch.object(torch._C._distributed_c10d, "_detect_dma_connectivity", nvlinks)
     yield mock.patch.object(dist, "batch_isend_irecv", batch)
     yield mock.patch.object(_Nccl, "gpu", gpu)
     # Fake tensors hold no values, so there is nothing to exchange or to check.

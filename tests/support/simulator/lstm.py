@@ -13,7 +13,7 @@ from tp_layers import SequenceParallelLSTM
 from tp_layers.kernels.lstm import cell, vendor
 
 from simulator import fake_gpu
-from simulator.timeline import Machine
+from simulator.timeline import AT_650_W
 from simulator.trace import Collective, MemoryPass, Messages
 
 LENGTHS = (64, 512, 4096)
@@ -101,7 +101,7 @@ def counts(gpu, steps, batch, **options):
 
 
 def by_length(batch, lengths=LENGTHS):
-    with cudnn_on(Machine(), 8) as gpu:
+    with cudnn_on(AT_650_W, 8) as gpu:
         return [counts(gpu, steps, batch, num_layers=2) for steps in lengths]
 
 

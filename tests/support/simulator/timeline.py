@@ -3,7 +3,8 @@
 A launch starts once the host has issued it and all that it waits for has ended. With one hardware
 queue it also starts no earlier than the launch before it, whatever their streams. Kernels are cut
 into blocks that take the SMs as those come free, so thin GEMMs leave waves part empty, and kernels
-on two streams can fill each other's gaps. A link carries one transfer at a time.
+on two streams can fill each other's gaps. A barrier and NCCL are kernels too, and wait for their
+SMs. A link carries one transfer at a time.
 """
 
 import functools
@@ -18,31 +19,35 @@ US = 1e-6
 
 
 class Link(NamedTuple):
-    bandwidth: float  # bytes/s in each direction, as achieved
+    bandwidth: float  # bytes/s in each direction, as NCCL achieves them
     latency: float  # of NCCL's handshake
     hop: float  # of each step around a ring
+    copy_bandwidth: float = 0  # of the copy engines, on NVLink alone
 
 
-NVLINK = Link(360e9, 8 * US, 1 * US)  # 80% of 450 GB/s
 PCIE = Link(22e9, 10 * US, 3 * US)
+SLOW_PCIE = PCIE._replace(bandwidth=8e9)  # where many GPUs share the CPUs' lanes
 NETWORK = Link(45e9, 20 * US, 2 * US)  # a 400 Gbit/s card for each GPU
 ETHERNET = Link(11e9, 30 * US, 5 * US)  # a 100 Gbit/s card for each GPU
 
 
 class Machine(NamedTuple):
-    """An H100 by default."""
+    """A host of H100s."""
 
-    link: Link = NVLINK
+    # Fitted to the times in calibration.py, but for the link's latency and hop.
+    link: Link
+    flops: float  # with every SM on the largest tile
+    triton_rate: float  # of a GEMM in Triton on that tile, over cuBLAS's
+    interference: float  # a byte on a link costs other kernels this many of memory traffic
+    copy_start: float  # of a copy engine, in place of the link's latency
+    # From data sheets, or assumed.
     network: Link = NETWORK
     gpus_per_host: int = 8
     one_queue: bool = True  # CUDA_DEVICE_MAX_CONNECTIONS=1, which Megatron demands
-    flops: float = 770e12  # with every SM on the largest tile
-    memory_bandwidth: float = 3e12
+    memory_bandwidth: float = 2.4e12
     sms: int = 132
     nccl_sms: int = 16  # taken from other kernels for as long as a transfer lasts
-    interference: float = 1.0  # a byte on a link costs other kernels this many of memory traffic
     kernel_start: float = 3 * US
-    copy_start: float = 3 * US  # of a copy engine, in place of the link's latency
     barrier: float = 4 * US
     # The host. All zero in a captured graph.
     python_call: float = 0.5 * US
@@ -51,9 +56,16 @@ class Machine(NamedTuple):
     nccl_launch: float = 20 * US  # and `message` for each send and receive in a batch
     message: float = 5 * US
 
-    def captured(self):
-        return self._replace(python_call=0, torch_call=0, kernel_launch=0, nccl_launch=0, message=0)
+    def with_host_time(self, factor):
+        names = "python_call", "torch_call", "kernel_launch", "nccl_launch", "message"
+        return self._replace(**{name: factor * getattr(self, name) for name in names})
 
+    def captured(self):
+        return self.with_host_time(0)
+
+
+AT_500_W = Machine(Link(273e9, 8 * US, 1 * US, 289e9), 633e12, 0.95, 2.2, 7.1 * US)
+AT_650_W = Machine(Link(293e9, 8 * US, 1 * US, 358e9), 695e12, 0.98, 1.9, 10.4 * US)
 
 # cuBLAS's tiles, each with its share of the largest one's rate.
 _TILES = {(128, 256): 1.0, (256, 128): 1.0, (128, 128): 0.9, (64, 128): 0.72, (64, 64): 0.55}
@@ -65,7 +77,7 @@ def seconds(trace, machine, first=0):
     issued, host = [], 0.0
     for launch in launches:
         issued.append(host := host + _host_seconds(launch, machine))
-    device, starts, ends = _Device(machine), {}, {}
+    device, starts, ends = Device(machine), {}, {}
     queues = defaultdict(list)
     for index in reversed(range(len(launches))):
         queues[None if machine.one_queue else launches[index].stream].append(index)
@@ -101,7 +113,7 @@ def _host_seconds(launch, machine):
     return own + _python_seconds(launch, machine)
 
 
-class _Device:
+class Device:
     def __init__(self, machine):
         self.machine = machine
         self.sms = [0.0] * machine.sms  # a heap of the times when they come free
@@ -118,7 +130,9 @@ class _Device:
             case MemoryPass():
                 return self._blocks(machine.sms, work.memory_bytes / machine.memory_bandwidth, at)
             case Barrier():
-                return at, at + machine.barrier
+                start = max(at, self.sms[0])
+                heapq.heapreplace(self.sms, start + machine.barrier)
+                return start, start + machine.barrier
             case Collective():
                 # NCCL's rings leave a host through all of its cards at once.
                 link, crosses = machine.link, work.ranks > machine.gpus_per_host
@@ -137,9 +151,11 @@ class _Device:
                         sum(n for peer, n in way if (peer >= machine.gpus_per_host) == crosses)
                         for way in (work.sends, work.receives)
                     )
-                    if size:
-                        latency = machine.copy_start if work.by_copy_engine else link.latency
-                        uses[crosses], total = (latency, size / link.bandwidth), total + size
+                    if size and work.by_copy_engine:
+                        uses[crosses] = machine.copy_start, size / link.copy_bandwidth
+                    elif size:
+                        uses[crosses] = link.latency, size / link.bandwidth
+                    total += size
                 return self._transfer(uses, total, not work.by_copy_engine, at)
             case _:  # our own kernels, which triton_kernels.py models
                 return work.run(self, at)
@@ -160,13 +176,13 @@ class _Device:
 
     def _transfer(self, uses, size, takes_sms, start):
         """`uses` has (latency, seconds on the wire) for each link. The latency blocks no other."""
+        taken = [heapq.heappop(self.sms) for _ in range(self.machine.nccl_sms * takes_sms)]
+        start = max([start, *taken])
         for crosses, (latency, wire) in uses.items():
             self.links[crosses] = max(start + latency, self.links[crosses]) + wire
         duration = max(self.links[crosses] for crosses in uses) - start
-        if takes_sms:
-            taken = [heapq.heappop(self.sms) for _ in range(self.machine.nccl_sms)]
-            for free in taken:
-                heapq.heappush(self.sms, max(free, start) + duration)
+        for _ in taken:
+            heapq.heappush(self.sms, start + duration)
         self.owed += size * self.machine.interference / self.machine.memory_bandwidth
         self.owed_until = start + duration
         return start, start + duration

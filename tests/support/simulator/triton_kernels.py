@@ -20,11 +20,9 @@ from tp_layers.kernels.backends.triton.tiles import ARCHITECTURES, SPARE_PROCESS
 from tp_layers.kernels.comm import codec
 
 from simulator.fake_gpu import _uncounted
-from simulator.timeline import US
 from simulator.trace import Barrier, MemoryPass
 
-GEMM_RATE = 0.95  # of cuBLAS's on the largest tile. It is the aim, and has not been measured.
-LAUNCH = 20 * US  # the host's time in Triton, for each kernel
+LAUNCH = 2.5  # the host's time for a kernel in Triton, over that for one of torch's
 FLAG_BYTES = 8
 H100 = ARCHITECTURES["sm_90"]
 
@@ -52,7 +50,7 @@ class Pushes:
             if size == FLAG_BYTES:
                 self.arrivals.append(ends[stream])
             else:
-                ends[stream] = free = max(ends[stream], free) + size / machine.link.bandwidth
+                ends[stream] = free = max(ends[stream], free) + size / machine.link.copy_bandwidth
         return start, max(ends.values())
 
 
@@ -62,7 +60,7 @@ class Kernel:
     memory_bytes: int
 
     def host_seconds(self, machine):
-        return LAUNCH if machine.kernel_launch else 0
+        return LAUNCH * machine.kernel_launch
 
     def run(self, device, at):
         machine = device.machine
@@ -91,7 +89,7 @@ class Gemm(Kernel):
     def seconds(self, machine, depth):
         largest = H100.tiles[0]
         flops = 2 * largest.m * largest.n * depth * self.tiles.cost
-        return flops / (GEMM_RATE * machine.flops / machine.sms)
+        return flops / (machine.triton_rate * machine.flops / machine.sms)
 
     def count(self, rows, columns):
         return math.ceil(rows / self.tiles.m) * math.ceil(columns / self.tiles.n)
@@ -115,22 +113,6 @@ class Gather(Gemm):
                     device.machine, self.k
                 )
         return max(*clocks, *self.pushes.arrivals)
-
-
-@dataclass(eq=False)
-class WeightGrad(Gemm):
-    m: int
-    n: int
-    arriving: bool
-
-    def finish(self, device, at):
-        machine, arrivals = device.machine, [at, *self.pushes.arrivals]
-        if self.arriving:
-            at += self.interference(machine)
-        for rows, arrival in zip(self.rows, arrivals, strict=True):  # the first wave
-            at = max(at, arrival if self.arriving else arrivals[-1]) + self.seconds(machine, rows)
-        waves = math.ceil(self.count(self.m, self.n) / self.programs)
-        return at + (waves - 1) * self.seconds(machine, sum(self.rows))
 
 
 @dataclass(eq=False)
@@ -235,13 +217,12 @@ class _Launches:
         if name == "begin_round_kernel":
             return self.gpu.launch("begin_round", Begin(), writes=[a.page])
         rows, sender = self.rows[page], self.senders.get(page)
-        tiles = next((t for t in H100.tiles if (t.m, t.n) == (a.M, a.N)), None)
+        tiles = {(t.m, t.n): t for t in H100.tiles}[a.M, a.N] if "matmul" in name else None
         if name == "gather_matmul_kernel":
             reads, writes = [a.gathered, a.weight], [a.out]
             work = Gather(programs, _bytes(reads + writes), tiles, rows, sender, a.n, a.k)
-        elif name == "weight_grad_kernel":
-            reads, writes, sizes = [a.left, a.right, a.out], [a.out], (a.m, a.n, a.count == 1)
-            work = WeightGrad(programs, _bytes(reads + writes), tiles, rows, sender, *sizes)
+        elif name == "wait_for_rows_kernel":
+            reads, writes, work = [], [], Pass(programs, 0, sender)
         elif name == "matmul_scatter_kernel":
             reads, writes, sizes = [a.input, a.weight], [a.terms], (a.n, a.k, a.TO_ALL)
             work = Scatter(programs, _bytes(reads), tiles, rows, self.pushes, *sizes)
