@@ -1,13 +1,13 @@
 """What our modules share: parameters that are shards of a whole, and their state dicts."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from tp_layers import guards
+from tp_layers import guards, overflow
 from tp_layers.kernels import framework
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.sharding import Sharding
@@ -15,7 +15,7 @@ from tp_layers.sharding import Sharding
 _STATE_VERSION = 1
 
 # The gradient helpers are given parameters, and look here for the modules that own them.
-living: "weakref.WeakSet[ShardedModule]" = weakref.WeakSet()
+_living: "weakref.WeakSet[ShardedModule]" = weakref.WeakSet()
 
 
 def without_fsdp(tensor: Tensor) -> Tensor:
@@ -25,8 +25,9 @@ def without_fsdp(tensor: Tensor) -> Tensor:
 
 class ShardedModule(nn.Module):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:  # which copies pass through too
-        living.add(module := super().__new__(cls))
+        _living.add(module := super().__new__(cls))
         guards.watch_for_ddp(ShardedModule)
+        overflow.share_between_ranks(_groups_of)
         return module
 
     def __init__(self, group: Group) -> None:
@@ -139,3 +140,32 @@ class ShardedModule(nn.Module):
             )
             for name, sharding in self.shardings.items()
         }
+
+
+def owners_of(parameters: list[Tensor]) -> dict[int, tuple[ShardedModule, str]]:
+    """By its id, the module and the name of each of those parameters that is ours."""
+    wanted = set(map(id, parameters))
+    return {
+        id(parameter): (module, name)
+        for module in list(_living)
+        for name in vars(module).get("shardings", ())
+        for parameter in _sources(module, name)
+        if id(parameter) in wanted
+    }
+
+
+def _sources(module: ShardedModule, name: str) -> Iterator[Tensor]:
+    """The parameter, or those that torch's parametrizations and pruning compute it from."""
+    for suffix in ("", "_g", "_v", "_orig"):
+        if (parameter := module._parameters.get(name + suffix)) is not None:
+            yield parameter
+    parametrizations = module._modules.get("parametrizations")
+    if parametrizations is not None and (originals := parametrizations._modules.get(name)):
+        yield from originals.parameters(recurse=False)
+
+
+def _groups_of(parameters: list[Tensor]) -> dict[Group, torch.device]:
+    """Those that shard any of the parameters, in an order that all ranks share."""
+    owners = owners_of(parameters)
+    groups = {owners[id(p)][0].group: p.device for p in parameters if id(p) in owners}
+    return {group: device for group, device in groups.items() if group.size > 1}

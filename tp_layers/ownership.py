@@ -4,7 +4,6 @@ The modules are asked, because a mark on a tensor is lost when it is replaced, a
 or FSDP2.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from tp_layers.groups import Ranks, group_of, members
 from tp_layers.kernels.runtime.group import Group
-from tp_layers.module import ShardedModule, living
+from tp_layers.module import ShardedModule, owners_of
 
 
 class Role(NamedTuple):
@@ -22,14 +21,7 @@ class Role(NamedTuple):
 
 def roles(parameters: list[Tensor], group: Ranks) -> tuple[Group, list[Role]]:
     """The group, which by default is that of the parameters' layers, and each parameter's role."""
-    wanted = set(map(id, parameters))
-    owners = {
-        id(parameter): (module, name)
-        for module in list(living)
-        for name in vars(module).get("shardings", ())
-        for parameter in _sources(module, name)
-        if id(parameter) in wanted
-    }
+    owners = owners_of(parameters)
     tp = (
         _common_group([module for module, _ in owners.values()])
         if group is None
@@ -46,16 +38,6 @@ def roles(parameters: list[Tensor], group: Ranks) -> tuple[Group, list[Role]]:
             is_shard = getattr(parameter, "tensor_model_parallel", False)
             found.append(Role(is_shard, is_shard or getattr(parameter, "grad_is_complete", False)))
     return tp, found
-
-
-def _sources(module: ShardedModule, name: str) -> Iterator[Tensor]:
-    """The parameter, or those that torch's parametrizations and pruning compute it from."""
-    for suffix in ("", "_g", "_v", "_orig"):
-        if (parameter := module._parameters.get(name + suffix)) is not None:
-            yield parameter
-    parametrizations = module._modules.get("parametrizations")
-    if parametrizations is not None and (originals := parametrizations._modules.get(name)):
-        yield from originals.parameters(recurse=False)
 
 
 def _owned(parameter: Tensor, module: ShardedModule, name: str, spans_peers: bool) -> Role:

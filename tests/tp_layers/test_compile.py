@@ -83,6 +83,7 @@ def test_changing_lengths_compile_at_most_twice_and_stay_fused(kind, checkpointe
         *got, calls = results(compiled, model, x, length)
         *wanted, eager_calls = results(call, model, x, length)
         torch.testing.assert_close(got, wanted)
+        assert len({grad.data_ptr() for grad in got[1]}) == len(got[1])
         assert calls == eager_calls or (checkpointed and calls.keys() == eager_calls.keys())
     assert counter.frame_count == 2
 
