@@ -19,7 +19,7 @@ from tp_layers.kernels.lstm.local import joined
 from tp_layers.kernels.lstm.parts import own_part
 from tp_layers.kernels.lstm.recurrence import padding_of
 from tp_layers.kernels.validation import check_like
-from tp_layers.lstm_autograd import GatheredLayers, JoinedBias, Recurrence
+from tp_layers.lstm_autograd import GatheredLayers, Recurrence
 from tp_layers.module import ShardedModule
 from tp_layers.sharding import Sharding
 
@@ -238,7 +238,7 @@ class SequenceParallelLSTM(ShardedModule):
                 for name in vendor.NAMES
             )
             x = x * masks[layer - 1] if layer and masks else x
-            bias = JoinedBias.apply(*b_ih, *b_hh) if self.bias else None
+            bias = _summed_biases(b_ih, b_hh) if self.bias else None
             projected = functional.column(x, joined(w_ih), bias, plan, steps)
             ys = []
             for d, part in enumerate(projected.tensor_split(2, 2) if w_ih[1:] else [projected]):
@@ -285,6 +285,16 @@ class SequenceParallelLSTM(ShardedModule):
 
     def _empty_lstm(self) -> nn.LSTM:
         return nn.LSTM(**{name: getattr(self, name) for name in OPTIONS}, device="meta")
+
+
+def _summed_biases(b_ih: list[Tensor], b_hh: list[Tensor]) -> Tensor:
+    """b_ih + b_hh, one direction after the other.
+
+    Through `+`, the two would keep views of one buffer as their `.grad`, and Inductor removes a
+    clone that would part them. Here each gets its own part of a buffer of twice the size.
+    """
+    both = torch.cat([*b_ih, *b_hh])
+    return both.view(2, both.shape[0] // 2).sum(0)
 
 
 def _packed_rows(lengths: Tensor, order: Tensor | None, steps: int) -> Tensor:

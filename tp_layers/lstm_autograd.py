@@ -20,23 +20,6 @@ from tp_layers.kernels.lstm.time_loop import after, before
 from tp_layers.kernels.runtime.group import Group, group_named
 
 
-class JoinedBias(torch.autograd.Function):
-    """bias_ih + bias_hh, one direction after the other. It takes each bias_ih, then each bias_hh.
-
-    Through `cat` and `+`, both would get views of one gradient, and keep them as their `.grad`.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *biases: Tensor) -> Tensor:
-        ctx.directions = len(biases) // 2
-        return torch.cat(biases[: ctx.directions]) + torch.cat(biases[ctx.directions :])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        parts = grad.tensor_split(ctx.directions)
-        return tuple(part.clone() for part in (*parts, *parts))
-
-
 class Recurrence(torch.autograd.Function):
     """One direction of one layer after its input projection, for this rank's units.
 

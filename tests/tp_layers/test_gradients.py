@@ -192,6 +192,15 @@ def test_the_lstm(route):
                 check_lstm(convert, *SIZES[1], tokens, proj_size=0 if fused else 3)
 
 
+@pytest.mark.stress
+@on_ranks(2)
+def test_an_lstm_compiled_by_inductor_keeps_its_bias_gradients_apart():
+    torch.compiler.reset()
+    lstm = SequenceParallelLSTM(4, 5, bidirectional=True, route="units")
+    torch.compile(lstm, fullgraph=True)(torch.ones(2, 2, 4))[0].sum().backward()
+    assert_apart(grads=[parameter.grad for parameter in lstm.parameters()])
+
+
 class Decoder(nn.Module):
     """From activations to activations, through every parameter of a transformers model."""
 
