@@ -37,7 +37,7 @@ class _Failure:
 
 
 def on_ranks(*sizes, fresh=False):
-    """Runs the test's body on every rank, once for each size. `fresh` ranks are not reused."""
+    """Runs the test's body on every rank, once for each size. `fresh` ranks serve it alone."""
 
     def decorate(body):
         @functools.wraps(body)
@@ -55,17 +55,18 @@ def on_ranks(*sizes, fresh=False):
 
 def run_ranks(size, function, *, fresh=False, timeout=500, **arguments):
     """Each rank's result, or DIED. An exception on any rank fails the test."""
-    while len(_pool) < size:
+    pool = [] if fresh else _pool
+    while len(pool) < size:
         ours, theirs = CONTEXT.Pipe()
         process = CONTEXT.Process(target=_serve, args=(theirs,))
         process.start()
         theirs.close()
-        _pool.append((process, ours))
+        pool.append((process, ours))
     results = {}
     try:
         with tempfile.TemporaryDirectory() as folder:
             task = inspect.getfile(function), function.__name__, arguments
-            pending = {pipe: rank for rank, (_, pipe) in enumerate(_pool[:size])}
+            pending = {pipe: rank for rank, (_, pipe) in enumerate(pool[:size])}
             for pipe, rank in pending.items():
                 pipe.send((task, rank, size, Path(folder, "store").as_uri(), not fresh))
             deadline = time.monotonic() + timeout
@@ -77,7 +78,7 @@ def run_ranks(size, function, *, fresh=False, timeout=500, **arguments):
     finally:
         failures = {rank: r for rank, r in results.items() if isinstance(r, _Failure)}
         if fresh or failures or len(results) < size or DIED in results.values():
-            close_pool()
+            _close(pool)
     if failures or pending:
         lines = [f"rank {rank}: {failure.traceback}" for rank, failure in failures.items()]
         pytest.fail("\n".join([*lines, f"still running: {list(pending.values())}"]), pytrace=False)
@@ -85,8 +86,12 @@ def run_ranks(size, function, *, fresh=False, timeout=500, **arguments):
 
 
 def close_pool():
-    while _pool:
-        process, pipe = _pool.pop()
+    _close(_pool)
+
+
+def _close(pool):
+    while pool:
+        process, pipe = pool.pop()
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(process.pid).children():  # Megatron's checkpoint writers
                 child.kill()
