@@ -1,5 +1,5 @@
-"""`make simulate`: prints the predictions. It exits with 1 if code races, or if a default is
-predicted to lose to stock."""
+"""`make simulate`: prints the predictions. It exits with 1 if code races, if a default is
+predicted to lose to stock, or if int8 is predicted to gain little on a slow link."""
 
 import multiprocessing
 import os
@@ -51,8 +51,8 @@ ROWS = [
     Row("TP 8, timing off", training(NVLINK, 8, TP_LAYERS_TUNE="0")),
     Row("Decoding, in a captured graph", lambda m: decoding([h.captured() for h in NVLINK], m)),
     Row("Decoding, eager", lambda model: decoding(NVLINK, model)),
-    *(Row(f"int8, TP {n}, PCIe", training(ON_PCIE, n, options=INT8)) for n in (8, 4, 2)),
-    Row("int8, TP 16, two hosts on Ethernet", training(ON_ETHERNET, 16, options=INT8)),
+    *(Row(f"int8, TP {n}, PCIe", training(ON_PCIE, n, options=INT8), 1.2) for n in (8, 4, 2)),
+    Row("int8, TP 16, two hosts on Ethernet", training(ON_ETHERNET, 16, options=INT8), 1.2),
     Row("int8, TP 16, two hosts", training(NVLINK, 16, options=INT8), least=0),
     Row("int8, TP 8, NVLink", training(NVLINK, 8, options=INT8), least=0),
     Row("peer, TP 8", training(NVLINK, 8, options=PEER), least=0),
@@ -67,7 +67,9 @@ def _predict(index):
 
 def show_the_instrument():
     for name, machine in {"At 500 W": AT_500_W, "At 650 W": AT_650_W}.items():
-        print(textwrap.fill(f"{name}: {machine}", 100, subsequent_indent="    "))
+        rates = machine.link._asdict() | machine._asdict()
+        numbers = (f"{key}={n:g}" for key, n in rates.items() if key not in ("link", "network"))
+        print(textwrap.fill(f"{name}: {', '.join(numbers)}", 100, subsequent_indent="    "))
     print("\nIts error on the published times that it was fitted to: the mean, and the largest")
     for name, (mean, largest) in calibration.errors().items():
         print(f"{name:40}{mean:13.1%}{largest:13.1%}")
@@ -76,7 +78,7 @@ def show_the_instrument():
 
 
 def show_predictions():
-    """Returns the names of the rows that lose."""
+    """Returns the names of the rows that fall short."""
     print("PREDICTED speed-up over stock Megatron: a layer's four linears, 8,192 tokens, bf16")
     print(f"{'':40}" + "".join(f"{model.name:>13}" for model in MODELS), flush=True)
     losing = []
@@ -96,7 +98,7 @@ def main():
     except RaceError as error:
         print(f"simulate: a race: {error}")
         return 1
-    verdict = f"FAILED {'; '.join(failed)}" if failed else "no default is predicted to lose"
+    verdict = f"FAILED {'; '.join(failed)}" if failed else "no prediction falls short"
     print(f"simulate: {verdict}, no races")
     return int(bool(failed))
 
