@@ -39,9 +39,10 @@ demo: $(READY)
 test: $(READY) $(TE) $(TORCH_NPU) $(VENV)/triton/.ready
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# On one GPU or more. It installs nothing, and uses the torch and Triton that $(PYTHON) has.
+# On one GPU or more. It installs nothing, and uses the torch, Triton and pytest that $(PYTHON) has.
+# STEPS names some of the steps, and may hold the options of tests/gpu/run.py.
 test-gpu:
-	PYTHONPATH=.:tests/support$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) tests/gpu/run.py
+	PYTHONPATH=.:tests/support$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) tests/gpu/run.py $(STEPS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

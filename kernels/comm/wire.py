@@ -192,7 +192,7 @@ class Wire:
         own = torch.frombuffer(bytearray(text.ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
         table = own.to(self.control_device).repeat(self.size, 1)
         self._post_to_all(op, table, _CONTROL_TAG).wait()
-        return [json.loads(row.tobytes()) for row in table.cpu().numpy()]
+        return [json.loads(bytes(row)) for row in table.tolist()]
 
     def compare(self, op: str, description: str) -> None:
         """Raises on every rank unless all give the same description."""

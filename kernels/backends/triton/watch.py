@@ -16,12 +16,12 @@ _POLL_SECONDS = 0.2  # well within the second between a kernel's report and its 
 class Watch:
     def __init__(self, wire: Wire, report: Tensor) -> None:
         self._wire = wire
-        self._troubles = report.numpy()
+        self._report = report
 
     def error(self, op: str) -> CommunicationError | None:
-        if not self._troubles.any():
+        troubles = self._report.tolist()
+        if not any(troubles):
             return None
-        troubles = self._troubles.tolist()
         trouble = min(filter(None, troubles))
         who = " and ".join(self._wire.name(r) for r, its in enumerate(troubles) if its == trouble)
         if trouble == Trouble.LATE:

@@ -4,11 +4,9 @@ import functools
 import logging
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -240,15 +238,6 @@ def test_a_peer_that_never_comes_is_named(op, fate):
         assert f"{op}: timed out after 1 s waiting for rank 1 (" in error
         assert "failed earlier" in later
     assert lost == DIED if fate == "dies" else "rank 0 and rank 2 failed" in lost[0]
-
-
-@pytest.mark.timeout(3600)
-def test_the_steps_for_a_gpu_can_be_rehearsed(stress):
-    if not stress:
-        pytest.skip("it takes minutes; `make stress` runs it")
-    root = Path(__file__).parents[4]
-    environment = os.environ | {"PYTHONPATH": f"{FOLDER}{os.pathsep}{os.environ['PYTHONPATH']}"}
-    subprocess.run([sys.executable, root / "tests/gpu/run.py", "cpu"], env=environment, check=True)
 
 
 def test_a_report_is_logged_although_the_host_makes_no_call(caplog):

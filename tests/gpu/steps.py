@@ -1,39 +1,100 @@
-"""The steps of `make test-gpu` that every rank runs."""
+"""The steps of `make test-gpu`. Every rank runs each, and an exception fails it."""
 
-import contextlib
+import functools
 import os
+import random
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from tp_layers import stats
 from tp_layers.kernels import BackendUnavailableError, CommunicationError, coc_ops
-from tp_layers.kernels.backends.registry import backends
+from tp_layers.kernels.backends import registry
 from tp_layers.kernels.comm import codec
 from tp_layers.kernels.compute.gemm import LOW_PRECISION
-from tp_layers.recipes.launch import say
+from tp_layers.kernels.errors import SelfCheckError
+from tp_layers.recipes.verify.cases import exact_cases, int8_cases, open_backend, run_cases
 from tp_layers.recipes.verify.layer_cases import check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
 
-from conformance import check_cases, draw_cases
 from int8_checks import DTYPES, check_kernels
-from triton_ranks import interpret, opened
+from triton_ranks import interpret
 
 
-def conformance(device):
-    # Few cases, because nearly each of them compiles a kernel.
-    cases = [draw_cases(dist.get_world_size(), 24 if device.type == "cuda" else 4, LOW_PRECISION)]
-    dist.broadcast_object_list(cases)
-    for name in (name for name, kind in backends().items() if kind.runs_on(device)):
-        passed = 0
-        for case in cases[0]:
-            with contextlib.suppress(BackendUnavailableError):  # outside its limits, on all ranks
-                check_cases(name, [case], "16", device)
-                passed += 1
-        say(f"{name}: {passed} exact, {len(cases[0]) - passed} outside its limits")
-        assert passed == len(cases[0]) or name != "triton"
+class UnavailableError(Exception):
+    """This host cannot run the step. All ranks raise it together."""
+
+
+def say(text):
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def checked_backend(name, device):
+    """Anywhere else a failed self-check only moves the work to another backend."""
+    opened = open_backend(registry.backend_named(name), device)
+    assert not isinstance(opened, SelfCheckError), f"{name} failed its self-check: {opened}"
+    if isinstance(opened, BackendUnavailableError):
+        raise UnavailableError(f"{name}: {opened}")
+    assert not opened.failed_ops, f"{name} failed its self-check: {opened.failed_ops}"
+    return opened
+
+
+def require_passing(name, cases):
+    outcome = run_cases(cases)
+    say(f"{name}: {outcome}")
+    assert not outcome.failures, "\n".join(outcome.failures)
+    assert outcome.passed, f"{name} took no case"
+
+
+def random_shapes(backend, device):
+    """Each op with equal shards, which some backends need, and with unequal ones."""
+    draw, size = random.Random(0), dist.get_world_size()
+    # Few, because nearly each of them compiles a Triton kernel.
+    for index in range((4 if device.type == "cuda" else 2) * len(OPS)):
+        op = OPS[index // 2 % len(OPS)]
+        at = Setting(backend, draw.choice(LOW_PRECISION), device)
+        splits = [draw.choice((0, draw.randint(1, 400))) for _ in range(size)]
+        if index % 2 == 0:
+            splits = [draw.randint(1, 400)] * size
+        shared, *local = (draw.randint(1, 150) for _ in range(1 + size))
+        sizes = splits, shared, local, draw.random() < 0.5
+        yield f"{op} {at.dtype} {sizes}", functools.partial(check_op, at, op, *sizes)
+
+
+def default(device):
+    """What a user gets who names no backend: on a GPU, the winner of a timing."""
+    for kind in registry.candidates(device):
+        try:
+            checked_backend(kind.name, device)
+        except UnavailableError as reason:
+            say(f"it does without {reason}")
+    require_passing("default", exact_cases(None, device))
+    say(f"it used {', '.join(sorted({backend for _, backend in stats()}))}")
+
+
+def named(backend, device):
+    opened = checked_backend(backend, device)
+    require_passing(backend, exact_cases(backend, device))
+    require_passing(f"{backend} on random shapes", random_shapes(backend, device))
+    if opened.compresses:
+        require_passing(f"{backend} with int8", int8_cases(backend, device))
+
+
+def megatron(device):
+    try:
+        from tp_layers.recipes.parallel import start_megatron
+
+        start_megatron(device, dist.get_world_size())
+        from tp_layers.recipes.verify.megatron_case import check_megatron
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"it needs the package's dependencies ({error})") from error
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    check_megatron(Setting(None, dtype, device))
+    say("three steps match stock Megatron's")
 
 
 def triton_under_stress(device):
@@ -42,9 +103,7 @@ def triton_under_stress(device):
     at, unit = Setting("triton", torch.float16, device), 128 if on_gpu else 8
     if not on_gpu:
         interpret()  # without the self-check, which would stream for minutes
-    backend = opened(device)
-    if isinstance(backend, BackendUnavailableError):
-        raise backend
+    backend = checked_backend("triton", device)
     if on_gpu:
         backend._memory._shares_gpu = False  # copy beside the kernels, as between GPUs
     for op in OPS:
@@ -92,6 +151,7 @@ def int8_kernels(device):
 
 def lost_peer(device):
     """Each rank exits by itself, since the group is of no more use."""
+    checked_backend("triton", device)
     a, b, out = (torch.ones(rows, 16, device=device).half() for rows in (2, 16, 4))
     coc_ops.all_gather_matmul(a, b, out, backend="triton")
     dist.barrier()
