@@ -18,9 +18,9 @@ def check_compressed_op(at: Setting, op: str, splits: list[int], width: int) -> 
     terms = torch.randn(at.size, m, width, generator=generator)
     terms[..., 5::150] *= 30
     terms = (terms * torch.logspace(-2, 1, m)[:, None]).to(at.dtype).double()
-    # Not at a row's start: torch's bf16 GEMM on AMX reads on into it, and spoils the row before.
-    terms[0, 1:2, width // 2] = torch.inf
-    terms[-1, 2:3, -1] = torch.nan
+    # In the first rows: torch's bf16 GEMM on AMX reads past a row's end, spoiling the one before.
+    terms[0, :1, 3] = torch.inf
+    terms[-1, 1:2, -1] = torch.nan
     bias = torch.linspace(0, 0.01, width).to(at.dtype).double()
     if op in GATHERING_MATMULS:
         terms = terms[:1]
