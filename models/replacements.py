@@ -3,13 +3,21 @@
 import contextlib
 from typing import Any
 
+_INHERITED = object()
+
 
 class Replacements(contextlib.ExitStack):
-    """`close()` puts back all that was replaced."""
+    """`close()` puts back all that was replaced, except what another has replaced since."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        if name in vars(owner):
-            self.callback(setattr, owner, name, vars(owner)[name])
-        else:  # inherited
-            self.callback(delattr, owner, name)
+        self.callback(_restore, owner, name, value, vars(owner).get(name, _INHERITED))
         setattr(owner, name, value)
+
+
+def _restore(owner: Any, name: str, ours: Any, original: Any) -> None:
+    if vars(owner).get(name) is not ours:
+        return
+    if original is _INHERITED:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, original)

@@ -17,8 +17,8 @@ from tp_layers.models.import_hooks import after_import
 from tp_layers.models.megatron import installed
 from tp_layers.models.megatron.cli import compare, flags, preflight
 from tp_layers.models.megatron.compat import repairs
+from tp_layers.models.megatron.log import say_once
 from tp_layers.models.megatron.patch import first_run
-from tp_layers.models.megatron.patch.report import say_once
 from tp_layers.models.megatron_cpu import user_code
 from tp_layers.recipes.errors import UserError
 
@@ -102,6 +102,8 @@ def _extend(ours: argparse.Namespace, device_type: str, megatron_arguments: Any)
 def _defaults(device_type: str) -> dict[str, Any]:
     """Megatron turns two fusions on by default, whose kernels come with apex and with TE."""
     defaults: dict[str, Any] = {}
+    if installed.mindspeed_is_loaded():  # which has kernels of its own for both
+        return defaults
     if device_type != "cuda" or not installed.can_import("scaled_masked_softmax_cuda"):
         defaults["masked_softmax_fusion"] = False
     if device_type != "cuda" or not installed.has_transformer_engine():

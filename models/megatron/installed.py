@@ -1,4 +1,4 @@
-"""Which of Megatron's optional libraries work in this process."""
+"""Which libraries work in this process, and which one a module belongs to."""
 
 import importlib
 import sys
@@ -18,3 +18,7 @@ def has_transformer_engine() -> bool:
 
 def mindspeed_is_loaded() -> bool:
     return "mindspeed" in sys.modules
+
+
+def package_of(module_name: str) -> str:
+    return module_name.partition(".")[0]

@@ -10,19 +10,19 @@ from tp_layers.models import device
 
 
 @pytest.mark.parametrize(
-    "found, chosen, backend",
-    [
-        (None, "cpu", "gloo"),
-        ("mps", "cpu", "gloo"),
-        ("cuda", "cuda", "nccl"),
-        ("npu", "npu", "hccl"),
-    ],
+    "found, chosen", [(None, "cpu"), ("mps", "cpu"), ("cuda", "cuda"), ("npu", "npu")]
 )
-def test_the_device_chooses_itself(found, chosen, backend):
+def test_the_device_chooses_itself(found, chosen):
     accelerator = found and mock.Mock(type=found)
     with mock.patch.object(torch.accelerator, "current_accelerator", return_value=accelerator):
         assert device.best_device_type() == chosen
-    assert device.DISTRIBUTED_BACKENDS[chosen] == backend
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+def test_the_distributed_backend_is_torchs_own_choice(device_type):
+    """torch knows an NPU's only with torch_npu installed."""
+    wanted = torch.distributed.get_default_backend_for_device(device_type)
+    assert device.DISTRIBUTED_BACKENDS[device_type] == wanted
 
 
 @pytest.mark.skipif(importlib.util.find_spec("torch_npu") is not None, reason="it is installed")

@@ -1,5 +1,7 @@
 """Small stock Megatron models, and a loop on Megatron's own DDP, schedule and optimizer."""
 
+import contextlib
+from collections import Counter
 from importlib.metadata import version
 from unittest import mock
 
@@ -22,6 +24,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
+from tp_layers import stats
 from tp_layers.models.device import DISTRIBUTED_BACKENDS
 from tp_layers.models.megatron.compat import repairs
 
@@ -71,6 +74,26 @@ def start(pp=1, dp=1, chunks=None):
     with mock.patch.object(dist, "new_group", on_the_device):
         parallel_state.initialize_model_parallel(dist.get_world_size() // (pp * dp), pp, chunks)
     tensor_parallel.model_parallel_cuda_manual_seed(1)
+
+
+@contextlib.contextmanager
+def unrepaired():
+    """Megatron as NVIDIA wrote it, apart from its "cuda" meaning this device."""
+    users = set(repairs._users)
+    for user in users:
+        repairs.remove(user)
+    try:
+        yield
+    finally:
+        for user in users:
+            repairs.install(user)
+
+
+def fused_calls(run):
+    """How many fused matmuls `run()` makes."""
+    before = Counter(stats())
+    run()
+    return sum(count for (op, _), count in (Counter(stats()) - before).items() if "matmul" in op)
 
 
 def make_config(dtype=torch.float32, **options):

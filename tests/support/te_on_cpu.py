@@ -36,12 +36,14 @@ def with_te(body):
     def test(**arguments):
         if not FOLDER.is_dir():
             pytest.skip("`make setup` installs Transformer Engine's classes")
-        context = multiprocessing.get_context("spawn")
-        while len(_pool) < 2:
-            ours, theirs = context.Pipe()
-            (process := context.Process(target=_serve, args=(theirs,), daemon=True)).start()
-            theirs.close()
-            _pool.append((process, ours))
+        if not _pool:
+            ours, theirs = zip(multiprocessing.Pipe(), multiprocessing.Pipe(), strict=True)
+            context = multiprocessing.get_context("spawn")
+            process = context.Process(target=_serve, args=theirs, daemon=True)
+            process.start()
+            for pipe in theirs:
+                pipe.close()
+            _pool.extend((process, pipe) for pipe in ours)
         with mock.patch.object(ranks, "_pool", _pool):
             assert ranks.DIED not in ranks.run_ranks(2, body, **arguments)
 
@@ -53,10 +55,17 @@ def close_pool():
         ranks.close_pool()
 
 
-def _serve(pipe):
+def _serve(pipe, childs_pipe):
+    """The second rank is a fork of the first, so that TE and Megatron are imported once."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         install()
+        importlib.import_module("megatron_models")
+    if os.fork() == 0:
+        pipe.close()
+        ranks._serve(childs_pipe)
+        os._exit(0)
+    childs_pipe.close()
     ranks._serve(pipe)
 
 

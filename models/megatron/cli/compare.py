@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tp_layers.kernels.stats import stats
 from tp_layers.models.device import best_device_type
-from tp_layers.models.megatron.patch.api import fuse_classes, restore_classes
-from tp_layers.models.megatron.patch.report import say_once
+from tp_layers.models.megatron.log import say_once
+from tp_layers.models.megatron.patch.api import fuse_classes, on_unpatch, restore_classes
 from tp_layers.models.peak_memory import peak, restart_peak
 
 WARM_UP = 2  # steps that are not measured: one fused, and one stock
@@ -34,6 +34,7 @@ def start(steps: int, options: dict[str, Any]) -> None:
     cancel()
     _running.append(_Comparison(steps, options))
     atexit.register(_say_if_cut_short)
+    on_unpatch.callback(cancel)  # or the next step would patch again
 
 
 def cancel() -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tp_layers.models.device import best_device_type
 from tp_layers.models.megatron import installed
 from tp_layers.models.megatron.cli import compare
-from tp_layers.models.megatron.patch.report import say_once
+from tp_layers.models.megatron.log import say_once
 
 
 class Finding(NamedTuple):
@@ -33,13 +33,8 @@ class _Args:
         return None
 
 
-_OUR_OPTIONS = (
-    "coc_backend",
-    "coc_compress",
-    "coc_keep_gathered",
-    "coc_parallel_num",
-    "coc_fused_kernel",
-)
+_OUR_OPTIONS = ("coc_backend", "coc_compress", "coc_keep_gathered")
+_MINDSPEEDS_OPTIONS = ("coc_parallel_num", "coc_fused_kernel")  # which it reads itself, if loaded
 # Flags that fail with the local spec. Then those that fail only if the library is missing too.
 _NEED_TE_LAYERS = (
     *("delay_wgrad_compute", "defer_embedding_wgrad_compute"),
@@ -113,13 +108,13 @@ def _replace_what_is_absent(args: argparse.Namespace) -> Iterator[Finding]:
 
 def _of_our_flags(args: _Args, fuses: bool) -> Iterator[Finding]:
     if not fuses:
-        mindspeed_has_the_rest = installed.mindspeed_is_loaded()
         given = [name for name in _OUR_OPTIONS if getattr(args, name)]
+        if not installed.mindspeed_is_loaded():
+            given += [name for name in _MINDSPEEDS_OPTIONS if getattr(args, name)]
+            if args.coc_mode in (1, 2):
+                given.append("coc_mode")
         for name in given:
-            if not mindspeed_has_the_rest or name in _OUR_OPTIONS[:2]:
-                yield Finding(_flag(name), "every layer is stock's", "Add --use-coc")
-        if args.coc_mode in (1, 2) and not mindspeed_has_the_rest:
-            yield Finding("--coc-mode", "every layer is stock's", "Add --use-coc")
+            yield Finding(_flag(name), "every layer is stock's", "Add --use-coc")
         return
     if args.tensor_model_parallel_size == 1:
         problem = "with one tensor-parallel rank there is no communication to hide"

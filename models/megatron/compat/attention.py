@@ -12,19 +12,15 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tp_layers.kernels.errors import warn_once
 from tp_layers.models.attention import attend
-from tp_layers.models.replacements import Replacements
 
 
-def repair(replaced: Replacements) -> None:
-    stock_forward = DotProductAttention.forward
-
+def add_flash_and_packing(stock_forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(stock_forward)
     def forward(
         self: Any,
@@ -45,7 +41,7 @@ def repair(replaced: Replacements) -> None:
             warn_once("attention with a bias or a softmax offset builds the matrix of scores")
         return stock_forward(self, *inputs, attn_mask_type, attention_bias, packed, **newer)
 
-    replaced.set(DotProductAttention, "forward", forward)
+    return forward
 
 
 def dropout_rng(config: Any, dropout: float) -> contextlib.AbstractContextManager[Any]:

@@ -12,11 +12,9 @@ from megatron.core.transformer import transformer_block
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tp_layers.models.replacements import Replacements
-
 try:
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
-except ImportError:  # where older releases have it
+except ImportError:  # before 0.21
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 
@@ -44,20 +42,22 @@ class ZeroCenteredRMSNorm(nn.RMSNorm):
 _ZERO_CENTERED = {nn.LayerNorm: ZeroCenteredLayerNorm, nn.RMSNorm: ZeroCenteredRMSNorm}
 
 
-def repair(replaced: Replacements) -> None:
-    build = functools.partial(_build, WrappedTorchNorm.__new__)
-    replaced.set(WrappedTorchNorm, "__new__", staticmethod(build))
-    # With apex, a block's final norm is apex's, which refuses to be an RMSNorm.
-    if (final := transformer_block.LayerNormImpl).__name__ == "FusedLayerNorm":
-        replaced.set(transformer_block, "LayerNormImpl", _by_normalization(final, WrappedTorchNorm))
+def final_norm_is_apex() -> bool:
+    return getattr(transformer_block, "LayerNormImpl", type).__name__ == "FusedLayerNorm"
 
 
-def _by_normalization(layer_norm: Any, other: Any) -> type:
+def choose_by_normalization(apex_norm: Any) -> type:
     class Norm:  # not a function: Megatron's build_module would return that uncalled
         def __new__(cls, config: Any, **options: Any) -> Any:
-            return (layer_norm if config.normalization == "LayerNorm" else other)(config, **options)
+            if config.normalization == "LayerNorm":
+                return apex_norm(config, **options)
+            return WrappedTorchNorm(config, **options)
 
     return Norm
+
+
+def accept_all_options(stock: Any) -> Any:
+    return staticmethod(functools.partial(_build, stock))
 
 
 def _build(stock: Any, cls: type, config: Any, *args: Any, **kwargs: Any) -> nn.Module:

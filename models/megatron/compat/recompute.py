@@ -6,21 +6,12 @@ from typing import Any
 from megatron.core.tensor_parallel import random
 from torch import nn
 
-from tp_layers.models.replacements import Replacements
 
-
-def repair(replaced: Replacements) -> None:
-    _copy_returned_parameters(replaced)
-    if not getattr(random, "HAVE_TE", True) and hasattr(random, "CheckpointWithoutOutput"):
-        _assume_no_fp8(replaced)
-
-
-def _copy_returned_parameters(replaced: Replacements) -> None:
+def copy_returned_parameters(stock: Callable[..., Any]) -> Any:
     """An MLP returns its bias, and autograd makes that a result of the recomputed function.
 
     For a parameter this is a cycle, so backward never ends. A copy of it does no harm.
     """
-    stock = random.CheckpointFunction.forward
 
     def forward(ctx: Any, run_function: Callable[..., Any], *args: Any) -> Any:
         outputs = stock(ctx, run_function, *args)
@@ -28,15 +19,16 @@ def _copy_returned_parameters(replaced: Replacements) -> None:
             return outputs
         return tuple(x.clone() if isinstance(x, nn.Parameter) else x for x in outputs)
 
-    replaced.set(random.CheckpointFunction, "forward", staticmethod(forward))
+    return staticmethod(forward)
 
 
-def _assume_no_fp8(replaced: Replacements) -> None:
-    """Recomputing a norm or an activation asks Transformer Engine about FP8, installed or not."""
-    stock = random.CheckpointWithoutOutput.__init__
+def lacks_transformer_engine() -> bool:
+    return not random.HAVE_TE
 
+
+def assume_no_fp8(stock: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
         self.fp8 = False
 
-    replaced.set(random.CheckpointWithoutOutput, "__init__", __init__)
+    return __init__

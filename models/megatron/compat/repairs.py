@@ -1,36 +1,75 @@
-"""Makes Megatron do what it refuses, ignores or gets wrong without Transformer Engine and apex.
+"""Installs the repairs of table.py. Importing this does not import Megatron.
 
-These repairs are apart from the fused layers, so that stock and fused runs can share them.
+They are apart from the fused layers, so that stock and fused runs can share them.
 """
 
-from tp_layers.models.megatron.installed import mindspeed_is_loaded
+import logging
+import re
+
+from tp_layers.models.megatron.log import say_once
 from tp_layers.models.replacements import Replacements
 
-_owners: set[str] = set()
+TESTED_VERSIONS = ("0.12.3", "0.16.1", "0.21.0")
+
+_users: set[str] = set()
 _replaced = Replacements()
+_applied: dict[str, str] = {}
 
 
-def install(owner: str) -> None:
-    """The repairs stay until every owner has removed them."""
-    from tp_layers.models.megatron.compat import (
-        attention,
-        latent_attention,
-        norms,
-        recompute,
-        torch_adam,
-    )
-    from tp_layers.models.megatron.patch import main_grad
-
-    if not _owners:
-        for module in (main_grad, norms, recompute):
-            module.repair(_replaced)
-        if not mindspeed_is_loaded():  # it brings its own attention and Adam
-            for module in (attention, latent_attention, torch_adam):
-                module.repair(_replaced)
-    _owners.add(owner)
+def install(user: str) -> None:
+    """The repairs stay until every user has removed them."""
+    if not _users:
+        _apply()
+    _users.add(user)
 
 
-def remove(owner: str) -> None:
-    _owners.discard(owner)
-    if not _owners:
+def remove(user: str) -> None:
+    _users.discard(user)
+    if not _users:
         _replaced.close()
+        _applied.clear()
+
+
+def applied() -> dict[str, str]:
+    """The attributes that are replaced just now, each with the upstream bug."""
+    return dict(_applied)
+
+
+def megatron_version() -> str:
+    """From its source, which may be a checkout that pip does not know. Without a commit's hash."""
+    from megatron.core.package_info import __version__
+
+    return __version__.partition("+")[0]
+
+
+def is_between(version: str, first: str, last: str | None) -> bool:
+    return _release(first) <= _release(version) <= _release(last or version)
+
+
+def _release(version: str) -> list[int]:
+    """0.16.1rc0 -> [0, 16]"""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _apply() -> None:
+    from tp_layers.models.megatron.compat.table import REPAIRS
+
+    version = megatron_version()
+    if version not in TESTED_VERSIONS:
+        tested = ", ".join(TESTED_VERSIONS)
+        _warn(f"megatron-core {version} is untested; the tested versions are {tested}")
+    for repair in REPAIRS:
+        if not is_between(version, *repair.versions) or not repair.is_needed():
+            continue
+        try:
+            owner = repair.find_owner()
+            stock = getattr(owner, repair.attribute)
+        except (ImportError, AttributeError):
+            _warn(f"Megatron has no {repair.name}, so it is not repaired ({repair.bug})")
+            continue
+        _replaced.set(owner, repair.attribute, repair.replace(stock))
+        _applied[repair.name] = repair.bug
+
+
+def _warn(message: str) -> None:
+    say_once(f"warning: {message}", level=logging.WARNING)

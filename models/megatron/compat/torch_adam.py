@@ -5,24 +5,23 @@ group of parameters, and torch's has a `step` tensor for each parameter, made at
 Megatron's checkpoint code allows for that only in part.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from megatron.core.optimizer import distrib_optimizer
 
-from tp_layers.models.replacements import Replacements
+from tp_layers.models.megatron.installed import mindspeed_is_loaded
+
+Method = Callable[..., Any]
 
 
-def repair(replaced: Replacements) -> None:
-    if not getattr(distrib_optimizer, "HAVE_APEX_OR_TE", True):
-        _count_steps_apart(replaced, distrib_optimizer.DistributedOptimizer)
-        _start_at_step_0(replaced, distrib_optimizer.DistributedOptimizer)
-        _shard_all_but_the_step(replaced, distrib_optimizer.DistributedOptimizer)
+def is_used() -> bool:
+    return not getattr(distrib_optimizer, "HAVE_APEX_OR_TE", True) and not mindspeed_is_loaded()
 
 
-def _count_steps_apart(replaced: Replacements, cls: Any) -> None:
+def count_steps_apart(stock: Method) -> Method:
     """Loading gives all parameters one `step` tensor, which each of them would then advance."""
-    stock = cls.load_state_dict
 
     def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
@@ -31,12 +30,11 @@ def _count_steps_apart(replaced: Replacements, cls: Any) -> None:
                 if torch.is_tensor(state.get("step")):
                     state["step"] = state["step"].clone()
 
-    replaced.set(cls, "load_state_dict", load_state_dict)
+    return load_state_dict
 
 
-def _start_at_step_0(replaced: Replacements, cls: Any) -> None:
+def start_at_step_0(stock: Method) -> Method:
     """Before loading, Megatron asks the new optimizer for its state and asserts that it has one."""
-    stock = cls.state_dict
 
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         adam = self.optimizer
@@ -46,22 +44,23 @@ def _start_at_step_0(replaced: Replacements, cls: Any) -> None:
                 adam.state[parameter] = {"step": torch.tensor(0.0), **moments}
         return stock(self, *args, **kwargs)
 
-    replaced.set(cls, "state_dict", state_dict)
+    return state_dict
 
 
-def _shard_all_but_the_step(replaced: Replacements, cls: Any) -> None:
+def get_all_but_the_step(stock: Method) -> Method:
     """The step is saved with the groups, and is no tensor to cut up like the moments."""
-    get_states = getattr(cls, "_get_main_param_and_optimizer_states", None)
-    set_states = getattr(cls, "_set_main_param_and_optimizer_states", None)
-    if get_states is None or set_states is None:
-        return
 
-    def without_step(self: Any, parameter: Any) -> dict[str, Any]:
-        return {name: x for name, x in get_states(self, parameter).items() if name != "step"}
+    def get_states(self: Any, parameter: Any) -> dict[str, Any]:
+        return {name: x for name, x in stock(self, parameter).items() if name != "step"}
 
-    def keeping_step(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
-        step = get_states(self, parameter).get("step")
-        set_states(self, parameter, tensors if step is None else {**tensors, "step": step})
+    return get_states
 
-    replaced.set(cls, "_get_main_param_and_optimizer_states", without_step)
-    replaced.set(cls, "_set_main_param_and_optimizer_states", keeping_step)
+
+def keep_the_step(stock: Method) -> Method:
+    def set_states(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
+        group, index = self.model_param_group_index_map[parameter]
+        main_parameter = self.optimizer.param_groups[group]["params"][index]
+        step = self.optimizer.state[main_parameter].get("step")
+        stock(self, parameter, tensors if step is None else {**tensors, "step": step})
+
+    return set_states

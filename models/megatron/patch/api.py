@@ -1,13 +1,15 @@
 """Swapping the fused layers into Megatron, and out again.
 
-Only `forward` is replaced. Classes, parameters, their attributes and state dicts stay stock's, so
-checkpoints and code that checks a layer's class are unaffected. Megatron is imported only by the
-functions, so that `enable_megatron_on_cpu` can still come first.
+The layers get a new `forward`. Their classes, parameters and state dicts stay stock's, so
+checkpoints and code that checks a layer's class are unaffected. `patch_megatron` also installs
+compat/'s repairs, and on a CPU reroutes the collectives of small_collectives.py.
+
+Megatron is imported only by the functions, so that `enable_megatron_on_cpu` can still come first.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -21,6 +23,7 @@ from tp_layers.models.megatron_cpu import enable
 from tp_layers.models.replacements import Replacements
 
 _replaced = Replacements()  # by fuse_classes
+on_unpatch = contextlib.ExitStack()  # callbacks that `unpatch_megatron` runs first
 _patched_models = weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]()
 
 
@@ -42,12 +45,12 @@ def patch_megatron(
 
 def fuse_classes(**given: Any) -> None:
     """`patch_megatron` without the repairs."""
-    from tp_layers.models.megatron.patch import forwards, linears, small_collectives
+    from tp_layers.models.megatron.patch import families, forwards, linears, small_collectives
 
     options = linears.Options(**given)
     restore_classes()
-    for cls in forwards.CLASSES:
-        _replaced.set(cls, "forward", forwards.fused_forward(cls, options))
+    for cls in families.CLASSES:
+        _replaced.set(cls, "forward", forwards.for_class(cls, options))
     if enable.is_enabled():
         for replacement in small_collectives.replacements(options):
             _replaced.set(*replacement)
@@ -59,9 +62,7 @@ def restore_classes() -> None:
 
 def unpatch_megatron() -> None:
     """Gives every Megatron linear layer stock's forward back, `patch_model`'s included."""
-    from tp_layers.models.megatron.cli import compare
-
-    compare.cancel()  # or its next step would patch again
+    on_unpatch.close()
     restore_classes()
     repairs.remove("patch")
     for model in list(_patched_models):
@@ -82,16 +83,16 @@ def patch_model(
     With `lstm`, each nn.LSTM becomes a SequenceParallelLSTM with the same weights, following the
     model's `sequence_parallel`. That makes new parameters, so do it before wrapping in DDP.
     """
-    from tp_layers.models.megatron.patch import forwards, linears
+    from tp_layers.models.megatron.patch import families, forwards, linears
 
     group_of(None, backend, chunks, compress)
     if lstm:
         swap_lstms(model, backend=backend, chunks=chunks, compress=compress)
     options = linears.Options(backend, chunks, compress, keep_gathered)
     for module in model.modules():
-        if isinstance(module, forwards.CLASSES) and not forwards.why_unreachable(module):
-            forward = forwards.fused_forward(forwards.base_of(module), options)
-            module.forward = MethodType(forward, module)
+        is_linear = isinstance(module, families.CLASSES)
+        if is_linear and not families.overrides_forward(module, families.base_of(module)):
+            module.forward = forwards.for_instance(module, options)
     if model not in _patched_models:
         _patched_models[model] = first_run.watch(model)
     return survey(model)
@@ -104,8 +105,10 @@ def unpatch_model(model: nn.Module) -> None:
 
 
 def _restore_forwards(model: nn.Module) -> None:
+    from tp_layers.models.megatron.patch import families
+
     for module in model.modules():
-        if hasattr(vars(module).get("forward"), "is_fused"):
+        if families.is_fused(vars(module).get("forward")):
             del module.forward
     if cancel_report := _patched_models.pop(model, None):
         cancel_report()

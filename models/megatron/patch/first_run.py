@@ -16,7 +16,8 @@ from torch import nn
 
 from tp_layers.kernels.errors import warn_once
 from tp_layers.kernels.stats import busiest_backend, stats
-from tp_layers.models.megatron.patch.report import say_once, survey
+from tp_layers.models.megatron.log import say_once
+from tp_layers.models.megatron.patch.report import is_in_fused_mlp, survey
 
 # Every layer seen so far, with its name in its model and that model's first run.
 _layers = weakref.WeakKeyDictionary[nn.Module, tuple[str, "_FirstRun"]]()
@@ -24,15 +25,17 @@ _layers = weakref.WeakKeyDictionary[nn.Module, tuple[str, "_FirstRun"]]()
 
 class _FirstRun:
     def __init__(self, model: nn.Module) -> None:
-        from tp_layers.models.megatron.patch import forwards
+        from tp_layers.models.megatron.patch import families
 
-        self.model, self.calls_before = weakref.ref(model), stats()
+        self.model = weakref.ref(model)
+        self.calls_before = stats()
         self.outcomes: dict[str, str | None] = {}  # why a layer ran stock's forward, or None
         self.waiting = set()
         for name, layer in model.named_modules():
-            if isinstance(layer, forwards.CLASSES):
+            if isinstance(layer, families.CLASSES):
                 _layers[layer] = name, self
-                if forwards.why_unreachable(layer) is None:
+                overridden = families.overrides_forward(layer, families.base_of(layer))
+                if not overridden and not is_in_fused_mlp(model, name):  # else it may never call us
                     self.waiting.add(name)
         self.is_over = False
         self.hook = model.register_forward_hook(lambda *_: self.finish())
@@ -46,7 +49,8 @@ class _FirstRun:
             return
         self.cancel()
         outcomes = self.outcomes | dict.fromkeys(self.waiting, "its forward was not called")
-        report, (place, speaks) = survey(model, outcomes), _place(model)
+        report = survey(model, outcomes)
+        place, speaks = _place(model)
         if not speaks or not (report.swapped or report.left):
             return
         if len(report.swapped) > len(report.not_overlapped):
@@ -62,12 +66,12 @@ def watch(model: nn.Module) -> Callable[[], None]:
     return _FirstRun(_unwrapped(model)).cancel
 
 
-def record(layer: nn.Module, why_stock: str | None) -> None:
+def record(layer: nn.Module, fallback_reason: str | None) -> None:
     """A patched layer calls this after its forward, with the reason if that was stock's."""
     name, run = _layers[layer]
-    if not run.is_over and name in run.waiting:
-        run.waiting.remove(name)
-        run.outcomes[name] = why_stock
+    if not run.is_over:
+        run.outcomes.setdefault(name, fallback_reason)
+        run.waiting.discard(name)
         if not run.waiting:
             run.finish()
 

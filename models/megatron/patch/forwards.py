@@ -1,9 +1,10 @@
-"""The patched `forward` of each class: ours where it can take the call, and stock's elsewhere."""
+"""The patched `forward`: ours where it can take the call, and stock's elsewhere."""
 
 import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,47 +12,51 @@ import torch
 from tp_layers.kernels import settings
 from tp_layers.kernels.comm.call import SMALL_ROWS
 from tp_layers.kernels.errors import warn_once
-from tp_layers.models.megatron.installed import has_transformer_engine, mindspeed_is_loaded
-from tp_layers.models.megatron.patch import first_run, linears
+from tp_layers.models.megatron.installed import package_of
+from tp_layers.models.megatron.patch import families, first_run
+from tp_layers.models.megatron.patch.linears import Options
 
-# A family is a module with FORWARDS and the three `why_` functions.
-_FAMILIES: dict[type, Any] = dict.fromkeys(linears.FORWARDS, linears)
-if has_transformer_engine() and not mindspeed_is_loaded():  # which fakes the package
-    from tp_layers.models.megatron.patch import te_linears
-
-    _FAMILIES |= dict.fromkeys(te_linears.FORWARDS, te_linears)
-CLASSES: tuple[Any, ...] = tuple(_FAMILIES)
-_STOCK_FORWARDS = {cls: cls.forward for cls in CLASSES}
+Forward = Callable[..., Any]
 
 
-def base_of(layer: Any) -> type:
-    return next(cls for cls in CLASSES if isinstance(layer, cls))
+def for_class(cls: Any, options: Options) -> Forward:
+    def inherited(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(cls, layer).forward(*args, **kwargs)
+
+    return _fused_forward(cls, options, vars(cls).get("forward", inherited))
 
 
-def why_unreachable(layer: Any) -> str | None:
-    is_stock = getattr(layer.forward, "__func__", None) in _STOCK_FORWARDS.values()
-    if is_stock or hasattr(layer.forward, "is_fused"):
-        return None
-    return f"this {type(layer).__name__} has a forward of its own"
+def for_instance(layer: Any, options: Options) -> Forward:
+    former: Any = type(layer)
+
+    def of_the_class(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        # The layer's class may have changed since. Whoever wraps us expects the former one's.
+        is_outermost = getattr(layer.forward, "__func__", None) is forward
+        cls = type(layer) if is_outermost else former
+        return cls.forward(layer, *args, **kwargs)
+
+    forward = _fused_forward(families.base_of(layer), options, of_the_class)
+    return MethodType(forward, layer)
 
 
-def why_expected_left(layer: Any) -> str | None:
-    return _FAMILIES[base_of(layer)].why_expected_left(layer)
-
-
-def why_not_overlapped(layer: Any) -> str | None:
-    return _FAMILIES[base_of(layer)].why_not_overlapped(layer)
-
-
-def fused_forward(cls: type, options: linears.Options) -> Callable[..., Any]:
-    family, stock = _FAMILIES[cls], _STOCK_FORWARDS[cls]
-    fused = family.FORWARDS[cls]
+def _fused_forward(cls: Any, options: Options, stock: Forward) -> Forward:
+    fused = families.FAMILIES[cls].FORWARDS[cls]
     ours = list(inspect.signature(fused).parameters)[2:]  # after the layer and the options
     # An argument that a newer Megatron has added is harmless while it has its default.
-    defaults = {name: p.default for name, p in inspect.signature(stock).parameters.items()}
+    defaults = {name: p.default for name, p in inspect.signature(cls.forward).parameters.items()}
     decoding_rows: dict[int, int] = {}  # by the id of each layer that has run without autograd
 
-    @functools.wraps(stock)
+    def unsupported(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        unknown = [k for k, v in kwargs.items() if k not in ours and defaults.get(k, ...) is not v]
+        if unknown or len(args) > len(ours):
+            return f"its argument {', '.join(unknown) or len(args)} is not supported"
+        # A tensor subclass, such as a quantised weight, may give the matmul another meaning.
+        for tensor in (layer.weight, *args, *kwargs.values()):
+            if isinstance(tensor, torch.Tensor) and _is_foreign(type(tensor)):
+                return f"it is given a {type(tensor).__name__}"
+        return None
+
+    @functools.wraps(cls.forward)
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         # In decoding we would launch just what stock does, and the host's time is all that counts.
         # So this test calls no Python function.
@@ -62,31 +67,34 @@ def fused_forward(cls: type, options: linears.Options) -> Callable[..., Any]:
             and args[0].shape[:-1].numel() < decoding_rows.get(id(layer), 0)
         ):
             return stock(layer, *args, **kwargs)
-        if reporting := not torch.compiler.is_compiling():
+        reporting = not torch.compiler.is_compiling()
+        if reporting:
             first_run.find_model(layer)
-        known = {name: value for name, value in kwargs.items() if name in ours}
-        unknown = [k for k, v in kwargs.items() if k not in ours and defaults.get(k, ...) is not v]
-        if unknown or len(args) > len(ours):
-            reason: str | None = f"its argument {', '.join(unknown) or len(args)} is not supported"
-        else:
-            reason = family.why_left(layer)
+        reason = families.fallback_reason(layer, cls) or unsupported(layer, args, kwargs)
         if reason is None:
+            known = {name: value for name, value in kwargs.items() if name in ours}
             output = fused(layer, options, *args, **known)
         else:
             warn_once(f"a {cls.__name__} runs stock's forward: {reason}")
             output = stock(layer, *args, **kwargs)
         if reporting:
             first_run.record(layer, reason)
-            if infers and id(layer) not in decoding_rows:
+            if infers and reason is None and id(layer) not in decoding_rows:
                 decoding_rows[id(layer)] = _decoding_rows(layer, args[0], options)
                 weakref.finalize(layer, decoding_rows.pop, id(layer)).atexit = False
         return output
 
-    vars(forward)["is_fused"] = True
+    vars(forward)["fused_forward"] = forward
     return forward
 
 
-def _decoding_rows(layer: Any, input: torch.Tensor, options: linears.Options) -> int:
+def _is_foreign(cls: type) -> bool:
+    if cls is torch.Tensor or cls is torch.nn.Parameter:
+        return False
+    return package_of(cls.__module__) not in ("torch", "tp_layers")
+
+
+def _decoding_rows(layer: Any, input: torch.Tensor, options: Options) -> int:
     """Below this many rows of input, a call without autograd is left to stock."""
     if input.is_cpu or options.backend or settings.backend():
         return 0

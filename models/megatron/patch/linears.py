@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import layers
+from megatron.core.tensor_parallel import layers, mappings
 from torch import Tensor
 
 from tp_layers import functional
@@ -16,6 +16,7 @@ from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_features, split_features
 from tp_layers.kernels.runtime.group import Group, group_of
 from tp_layers.models.megatron.patch.main_grad import MainGrad
+from tp_layers.models.megatron.patch.stock_code import StockCode, methods_of
 
 Output = tuple[Tensor, Tensor | None]  # the bias comes second, if the caller is to add it
 
@@ -88,6 +89,44 @@ FORWARDS: dict[Any, Callable[..., Output]] = {
     layers.ColumnParallelLinear: _column_forward,
     layers.RowParallelLinear: _row_forward,
 }
+# What stock's forward calls on the layer. 0.12 has neither: it assigns `_forward_impl` each time.
+METHODS = {
+    cls: methods_of(cls, "_forward_impl", "gather_tensor_parallel_output") for cls in FORWARDS
+}
+_COLLECTIVES = ("dist_all_gather_func", "dist_reduce_scatter_func")
+STOCK_CODE = StockCode(
+    {
+        **METHODS,
+        layers: (
+            "linear_with_grad_accumulation_and_async_allreduce",
+            "linear_with_frozen_weight",
+            "LinearWithGradAccumulationAndAsyncCommunication",
+            "LinearWithFrozenWeight",
+            "prepare_input_tensors_for_wgrad_compute",
+            "copy_to_tensor_model_parallel_region",
+            "gather_from_sequence_parallel_region",
+            "gather_from_tensor_model_parallel_region",
+            "reduce_from_tensor_model_parallel_region",
+            "reduce_scatter_to_sequence_parallel_region",
+            "scatter_to_tensor_model_parallel_region",
+            *_COLLECTIVES,
+        ),
+        mappings: (
+            "_CopyToModelParallelRegion",
+            "_GatherFromModelParallelRegion",
+            "_GatherFromSequenceParallelRegion",
+            "_ReduceFromModelParallelRegion",
+            "_ReduceScatterToSequenceParallelRegion",
+            "_ScatterToModelParallelRegion",
+            "_gather_along_first_dim",
+            "_gather_along_last_dim",
+            "_reduce",
+            "_reduce_scatter_along_first_dim",
+            "_split_along_last_dim",
+            *_COLLECTIVES,
+        ),
+    }
+)
 _KNOWN_OPTIONS = {
     *("self", "input_size", "output_size", "config", "init_method", "bias", "stride", "name"),
     *("gather_output", "input_is_parallel", "skip_bias_add", "disable_grad_reduce", "is_expert"),
@@ -103,29 +142,28 @@ _NEWER_OPTIONS = [
 ]
 
 
-def why_left(layer: Any) -> str | None:
+def fallback_reason(layer: Any) -> str | None:
     """Why this layer must run stock's forward, or None if ours can take its place."""
-    if getattr(layer, "gtp_remat_size", 1) > 1:
+    own = vars(layer)  # `getattr` on a module is slow for a name that is missing
+    if own.get("gtp_remat_size", 1) > 1:
         return "gtp_remat_size shards its weight further"
-    if getattr(layer, "grad_output_buffer", None) is not None:
+    if own.get("grad_output_buffer") is not None:
         return "defer_embedding_wgrad_compute is on"
     if getattr(layer.config, "cpu_offloading", False):
         return "cpu_offloading is on"
-    if getattr(layer, "use_inference_optimized_all_gather", False):
+    if own.get("use_inference_optimized_all_gather"):
         return "it uses the inference-optimized all-gather"
-    matmul = getattr(layer, "_forward_impl", None)
-    if matmul is not None and getattr(matmul, "__module__", None) != layers.__name__:
-        return "another library has replaced its matmul"
     for cls, name, default in _NEWER_OPTIONS:
         if isinstance(layer, cls) and getattr(layer, name, default) is not default:
             return f"its option {name} is not supported"
     return None
 
 
-why_expected_left = why_left  # nothing above depends on the call
+def expected_fallback_reason(layer: Any) -> None:
+    """No reason above shows only while the layer runs."""
 
 
-def why_not_overlapped(layer: Any) -> str | None:
+def no_overlap_reason(layer: Any) -> str | None:
     """Why this layer, though it runs our GEMM, has no communication to hide."""
     if layer.is_expert or layer.explicit_expert_comm:
         return DISPATCHER_COMMUNICATES

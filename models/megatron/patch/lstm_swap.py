@@ -24,10 +24,11 @@ def swap_lstms(model: nn.Module, **options: Any) -> None:
         vars(ours)["replaces_lstm"] = True
         return ours
 
-    _replace(model, {lstm: shard(lstm) for lstm, why in why_left(model).items() if why is None})
+    reasons = fallback_reasons(model)
+    _replace(model, {lstm: shard(lstm) for lstm, reason in reasons.items() if reason is None})
 
 
-def why_left(model: nn.Module) -> dict[nn.Module, str | None]:
+def fallback_reasons(model: nn.Module) -> dict[nn.Module, str | None]:
     """For each nn.LSTM, what swapping it would change about the model, or None."""
     reasons: dict[nn.Module, str | None] = {}
     for lstm in model.modules():

@@ -1,12 +1,9 @@
 """Megatron's `gradient_accumulation_fusion`: weight gradients go straight into `main_grad`."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from tp_layers.models.replacements import Replacements
 
 
 class MainGrad:
@@ -37,26 +34,3 @@ class MainGrad:
         # only for a tied weight, so for any other the values do not matter.
         shared = getattr(self._weight, "zero_out_wgrad", False)
         return torch.zeros_like(weight) if shared else torch.empty_like(weight)
-
-
-def repair(replaced: Replacements) -> None:
-    """Without apex, Megatron refuses the fusion. This gives it a stand-in for apex's kernel."""
-    from megatron.core.tensor_parallel import layers
-
-    if not layers._grad_accum_fusion_available:
-        replaced.set(layers, "_grad_accum_fusion_available", True)
-        # This one is never taken back: models that were built meanwhile go on calling it.
-        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
-            wgrad_gemm_accum_fp32=_accumulate, wgrad_gemm_accum_fp16=_accumulate
-        )
-
-
-def _accumulate(input: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
-    """main_grad += grad_outputᵀ input, for stock's forward. It uses none of our kernels."""
-    input, grad_output = input.flatten(0, -2), grad_output.flatten(0, -2)
-    if main_grad.dtype == input.dtype:
-        main_grad.addmm_(grad_output.T, input)
-    elif input.device.type == "cuda":  # one GEMM that adds in fp32, which is what apex launches
-        torch.addmm(main_grad, grad_output.T, input, out_dtype=main_grad.dtype, out=main_grad)
-    else:  # what stock's DDP does with the fusion off
-        main_grad += grad_output.T @ input

@@ -1,24 +1,24 @@
 """Telling the user what was fused, so that the flag is never silently off."""
 
-import logging
-import os
 import re
-import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
-import torch.distributed as dist
 from torch import nn
 
-_logger = logging.getLogger("tp_layers")
-_logger.setLevel(_logger.level or logging.INFO)
-_said: set[str] = set()
+from tp_layers.lstm import SequenceParallelLSTM
+from tp_layers.models.megatron.compat import repairs
+from tp_layers.models.megatron.installed import package_of
+from tp_layers.models.megatron.patch import lstm_swap
 
-# Classes that hold linear layers' weights but are never fused, by name: they may not be importable.
+_ONE_OP = "Transformer Engine runs this whole MLP as one op"
+# Classes that do linear layers' work and are never fused. They may not be importable, so they are
+# known by the end of their name, or of a base's.
 _NEVER_FUSED = {
     "GroupedLinear": "grouped experts run as one GEMM",
     "GroupedMLP": "grouped experts run as one GEMM",
-    "LayerNormMLP": "Transformer Engine runs this whole MLP as one op",
+    "LayerNormMLP": _ONE_OP,
+    "ParallelLinear": "this {name} is not one of Megatron's own layers",  # such as MindSpeed's
 }
 
 
@@ -27,11 +27,13 @@ class PatchReport:
     """Modules by name: those that now run our kernels, and those left to stock, with the reason.
 
     `not_overlapped` holds those of `swapped` that have no communication to hide, with the reason.
+    `repairs` holds the attributes of Megatron that we replaced, with the upstream bug.
     """
 
     swapped: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
     not_overlapped: dict[str, str] = field(default_factory=dict)
+    repairs: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         fused = [name for name in self.swapped if name not in self.not_overlapped]
@@ -39,6 +41,7 @@ class PatchReport:
             "fused": fused,
             "without overlap": [f"{name}: {why}" for name, why in self.not_overlapped.items()],
             "left to stock": [f"{name}: {why}" for name, why in self.left.items()],
+            "repaired": [f"{name}: {bug}" for name, bug in self.repairs.items()],
         }
         alone = f"{len(self.not_overlapped)} without overlap, " if self.not_overlapped else ""
         lines = [f"  {kind}: {line}" for kind, names in sections.items() for line in _folded(names)]
@@ -47,22 +50,33 @@ class PatchReport:
 
 def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> PatchReport:
     """`outcomes` says for layers that have been watched why they ran stock's forward, or None."""
-    from tp_layers.lstm import SequenceParallelLSTM
-    from tp_layers.models.megatron.patch import forwards, linears, lstm_swap
+    from tp_layers.models.megatron.patch import families, linears
 
-    report, lstms = PatchReport(), lstm_swap.why_left(model)
+    report = PatchReport(repairs=repairs.applied())
+    lstms = lstm_swap.fallback_reasons(model)
     for name, module in model.named_modules():
         left = alone = None
-        if isinstance(module, forwards.CLASSES):
-            expected = forwards.why_unreachable(module) or forwards.why_expected_left(module)
-            left = (outcomes or {}).get(name, expected)
-            alone = None if left else forwards.why_not_overlapped(module)
+        if isinstance(module, families.CLASSES):
+            if outcomes and name in outcomes:
+                left = outcomes[name]
+            elif is_in_fused_mlp(model, name):
+                left = _ONE_OP
+            else:
+                left = families.expected_fallback_reason(module)
+            if not left:
+                alone = families.no_overlap_reason(module)
         elif isinstance(module, SequenceParallelLSTM):
-            alone = linears.NOT_PARALLEL if module.group.size == 1 else None
+            if module.group.size == 1:
+                alone = linears.NOT_PARALLEL
         elif isinstance(module, nn.LSTM):
             left = lstms[module] or "an nn.LSTM is swapped only by patch_model(model, lstm=True)"
-        elif (left := _why_never_fused(module)) is None:
-            continue
+        else:
+            left = _never_fused_reason(module)
+            parts = module.children()  # a wrapper of layers is reported through them
+            if not left or any(
+                isinstance(part, families.CLASSES) or _never_fused_reason(part) for part in parts
+            ):
+                continue
         if left:
             report.left[name] = left
         else:
@@ -72,24 +86,21 @@ def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> P
     return report
 
 
-def _why_never_fused(module: nn.Module) -> str | None:
-    names = (cls.__name__ for cls in type(module).__mro__)
-    return next(filter(None, map(_NEVER_FUSED.get, names)), None)
+def is_in_fused_mlp(model: nn.Module, name: str) -> bool:
+    """Megatron's TEFusedMLP gives its layers' weights to one op of TE's, and never calls them."""
+    parent = model.get_submodule(name.rpartition(".")[0])
+    return any(cls.__name__ == "TEFusedMLP" for cls in type(parent).__mro__)
+
+
+def _never_fused_reason(module: nn.Module) -> str | None:
+    for cls in type(module).__mro__:
+        for suffix, reason in _NEVER_FUSED.items():
+            if cls.__name__.endswith(suffix) and package_of(cls.__module__) != "tp_layers":
+                return reason.format(name=type(module).__name__)
+    return None
 
 
 def _folded(names: list[str]) -> list[str]:
     """layers.0.mlp, layers.1.mlp -> layers.*.mlp (×2)"""
     counts = Counter(re.sub(r"\.\d+(?=[.:]|$)", ".*", name) for name in names)
     return [name if count == 1 else f"{name} (×{count})" for name, count in counts.items()]
-
-
-def say_once(message: str, any_rank: bool = False, level: int = logging.INFO) -> None:
-    """Logs on rank 0, or on `any_rank`. Prints instead if the program has not set up logging."""
-    rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
-    if (rank and not any_rank) or message in _said or not _logger.isEnabledFor(level):
-        return
-    _said.add(message)
-    if _logger.hasHandlers():
-        _logger.log(level, "tp-layers: %s", message)
-    else:
-        print(f"tp-layers: {message}", file=sys.stderr, flush=True)

@@ -16,6 +16,7 @@ from tp_layers import collectives
 from tp_layers.kernels.runtime.group import Group, default_group
 from tp_layers.kernels.validation import DTYPES
 from tp_layers.models.megatron.patch.linears import Options
+from tp_layers.models.megatron.patch.stock_code import is_stock
 from tp_layers.models.overlay import Overlay
 
 _ALL_REDUCING = (
@@ -67,8 +68,10 @@ def replacements(options: Options) -> list[tuple[Any, str, Any]]:
         "dist_all_gather_func": collectives.gather_rows,
         "dist_reduce_scatter_func": collectives.reduce_scatter_rows,
     }
+    replaced = [(module, "torch", routed) for module in modules]
     mappings = modules[0]
-    return [
-        *((module, "torch", routed) for module in modules),
-        *((mappings, name, moving(getattr(mappings, name), move)) for name, move in moves.items()),
-    ]
+    for name, move in moves.items():
+        stock = getattr(mappings, name)
+        if is_stock(stock, name):
+            replaced.append((mappings, name, moving(stock, move)))
+    return replaced

@@ -13,12 +13,14 @@ import transformer_engine.pytorch as te
 from megatron.core.extensions import transformer_engine as wrappers
 from torch import Tensor, nn
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+from transformer_engine.pytorch.module import base, layernorm_linear, linear
 
 from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_sequence
 from tp_layers.models.megatron.patch.linears import DISPATCHER_COMMUNICATES, NOT_PARALLEL, Options
 from tp_layers.models.megatron.patch.main_grad import MainGrad
+from tp_layers.models.megatron.patch.stock_code import StockCode, methods_of
 
 _QUANTIZED = "it runs in FP8 or FP4"
 # TE's own overlap. Each is true only on a layer that uses it; the first two are from TE 1.
@@ -86,12 +88,53 @@ FORWARDS: dict[Any, Callable[..., Any]] = {
     wrappers.TERowParallelLinear: _row_forward,
     wrappers.TELayerNormColumnParallelLinear: _norm_column_forward,
 }
+# What TE's forward calls on the layer.
+_METHODS = (
+    "_te_forward",
+    "prepare_forward",
+    "_get_weight_and_bias_tensors",
+    "_get_weight_tensors",
+    "_get_quantizers",
+    "end_forward",
+)
+METHODS = {cls: methods_of(cls, *_METHODS) for cls in FORWARDS}
+_FUNCTIONS = (
+    "general_gemm",
+    "gather_along_first_dim",
+    "reduce_scatter_along_first_dim",
+    "allreduce",
+)
+STOCK_CODE = StockCode(
+    {
+        **METHODS,
+        wrappers.TELinear: ("forward",),
+        te.Linear: ("forward",),
+        te.LayerNormLinear: ("forward",),
+        linear: (
+            "_Linear",
+            "_linear_eager",
+            "_linear_forward_impl",
+            "_linear_backward_impl",
+            *_FUNCTIONS,
+        ),
+        layernorm_linear: (
+            "_LayerNormLinear",
+            "_layernorm_linear_forward_impl",
+            "_layernorm_linear_backward_impl",
+            "apply_normalization",
+            *_FUNCTIONS,
+        ),
+    }
+)
+_DEBUG_STATE = getattr(base, "TEDebugState", None)  # older releases have no debug mode
 
 
-def why_left(layer: Any) -> str | None:
+def fallback_reason(layer: Any) -> str | None:
     """Why this call must go to TE's forward, or None if ours can take its place."""
     if _is_quantized(layer):
         return _QUANTIZED
+    if _DEBUG_STATE is not None and _DEBUG_STATE.debug_enabled:
+        return "Transformer Engine's debug mode is on"
     if layer.parallel_mode is None:
         return DISPATCHER_COMMUNICATES
     if layer.tp_size == 1:
@@ -111,13 +154,13 @@ def why_left(layer: Any) -> str | None:
     return None
 
 
-def why_expected_left(layer: Any) -> str | None:
-    """As `why_left`, before the layer has run: Megatron turns FP8 on only during forward."""
+def expected_fallback_reason(layer: Any) -> str | None:
+    """Megatron turns FP8 on only during forward."""
     quantized = getattr(layer.config, "fp8", None) or getattr(layer.config, "fp4", None)
-    return _QUANTIZED if quantized else why_left(layer)
+    return _QUANTIZED if quantized else None
 
 
-def why_not_overlapped(layer: Any) -> None:
+def no_overlap_reason(layer: Any) -> None:
     """Such layers are left to TE."""
 
 

@@ -10,8 +10,9 @@ import pytest
 from tp_layers.models import add_arguments
 from tp_layers.models.megatron.cli import flags
 
-from commands import COMMAND, free_port, run, words
+from commands import COMMAND, run
 from megatron_models import on_cpu_only
+from pretrain import GPT_FLAGS, launch, logged_numbers
 
 
 @pytest.fixture
@@ -78,14 +79,6 @@ def test_compare_takes_a_number_of_steps(capsys, steps):
     assert "expected a number of steps" in capsys.readouterr().err
 
 
-def launch(script, *arguments):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    line = words(torchrun, "--master-port", free_port(), "-m tp_layers run", script, *arguments)
-    done = subprocess.run(line, capture_output=True, text=True, cwd=script.parent)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout + done.stderr
-
-
 SCRIPT = """
 import argparse, torch, torch.distributed as dist
 import beside, megatron_models, tp_layers
@@ -117,25 +110,12 @@ def test_an_unchanged_script_with_and_without_the_flag(tmp_path):
     assert fused.count("runs on the CPU") == fused.count("on backend shm, 9 layers fused") == 1
 
 
-PRETRAIN_GPT = """
---tensor-model-parallel-size 2 --sequence-parallel
---num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --max-position-embeddings 32
---micro-batch-size 2 --global-batch-size 4 --train-iters 5 --lr 1e-3 --log-interval 1
---eval-iters 1 --eval-interval 100 --mock-data --tokenizer-type NullTokenizer --vocab-size 255
---num-workers 0
-"""
-
-
 def test_the_real_pretrain_gpt(request):
     if (checkout := request.config.getoption("--megatron-lm")) is None:
         pytest.skip("pass --megatron-lm=CHECKOUT")
-    logs = [
-        launch(checkout.resolve() / "pretrain_gpt.py", PRETRAIN_GPT, flag)
-        for flag in ("", "--use-coc")
-    ]
-    stock, fused = (
-        [float(x) for x in re.findall(r"(?:lm loss|grad norm): (\S+)", log)] for log in logs
-    )
+    script = checkout.resolve() / "pretrain_gpt.py"
+    logs = [launch(script, GPT_FLAGS, flag) for flag in ("", "--use-coc")]
+    stock, fused = map(logged_numbers, logs)
     assert len(stock) == 10 and fused == pytest.approx(stock, rel=1e-3)
     assert ["9 layers fused" in log for log in logs] == [False, True]
 

@@ -1,5 +1,4 @@
 import warnings
-from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,9 +20,9 @@ from tp_layers import stats
 from tp_layers.kernels import FallbackWarning
 from tp_layers.kernels.compute import reduce
 from tp_layers.models import patch_megatron, patch_model, unpatch_megatron, unpatch_model
-from tp_layers.models.megatron.compat import repairs
-from tp_layers.models.megatron.patch import main_grad
+from tp_layers.models.megatron.compat import wgrad
 
+import megatron_models
 from megatron_models import (
     DEVICE,
     build,
@@ -33,6 +32,7 @@ from megatron_models import (
     start,
     token_losses,
     train,
+    unrepaired,
 )
 from ranks import on_ranks, run_ranks
 
@@ -40,9 +40,7 @@ TOKENS = torch.arange(16).view(2, 8)
 
 
 def fused_calls(model):
-    before = Counter(stats())
-    token_losses(model, TOKENS)
-    return sum(count for (op, _), count in (Counter(stats()) - before).items() if "matmul" in op)
+    return megatron_models.fused_calls(lambda: token_losses(model, TOKENS))
 
 
 def column(**options):
@@ -73,19 +71,22 @@ def test_patching_is_idempotent_and_reversible():
 
 
 @on_cpu_only
-@on_ranks(2, fresh=True)
+@on_ranks(2)
 def test_the_patch_alone_brings_the_norm_fix_and_does_without_apex():
     start()
-    repairs.remove("cpu")  # as on an accelerator
-    transformer_block.LayerNormImpl = FusedLayerNorm  # as with apex installed
-    for _ in range(2):
-        with pytest.raises(AssertionError, match="sequence parallel not supported"):
-            build("llama")
-        with pytest.raises(RuntimeError, match="APEX"):
-            column(gradient_accumulation_fusion=True)
-        patch_megatron()
-        assert train(build("llama", gradient_accumulation_fusion=True), steps=1).isfinite().all()
-        unpatch_megatron()
+    with (
+        unrepaired(),  # as on an accelerator
+        mock.patch.object(transformer_block, "LayerNormImpl", FusedLayerNorm),  # as with apex
+    ):
+        for _ in range(2):
+            with pytest.raises(AssertionError, match="sequence parallel not supported"):
+                build("llama")
+            with pytest.raises(RuntimeError, match="APEX"):
+                column(gradient_accumulation_fusion=True)
+            patch_megatron()
+            model = build("llama", gradient_accumulation_fusion=True)
+            assert train(model, steps=1).isfinite().all()
+            unpatch_megatron()
 
 
 @on_ranks(2)
@@ -156,7 +157,7 @@ def test_without_apex_stock_adds_a_gpus_weight_gradient_with_one_gemm():
         x, dy = (torch.empty(8, n, dtype=torch.bfloat16, device="cuda") for n in (4, 6))
         total = torch.empty(6, 4, device="cuda")
         with Trace():
-            main_grad._accumulate(x, dy, total)
+            wgrad._accumulate(x, dy, total)
     assert launched == [torch.ops.aten.addmm.dtype_out]
 
 

@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 import pytest
@@ -62,6 +63,13 @@ def test_with_gpus_and_transformer_engine_nothing_stops(machine):
     assert found(**args, coc_compare=1, cuda_graph_impl="local")["--coc-compare"]
 
 
+def test_beside_mindspeed_only_our_own_options_need_our_flag(machine, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mindspeed", ModuleType("mindspeed"))
+    ours = {"coc_backend": "shm", "coc_compress": "int8", "coc_keep_gathered": True}
+    flags = found(fuses=False, coc_parallel_num=2, coc_mode=2, **ours)
+    assert list(flags) == ["--coc-backend", "--coc-compress", "--coc-keep-gathered"]
+
+
 def test_bert(machine, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["Megatron-LM/pretrain_bert.py"])
     assert found(mock_data=True) == {"--mock-data": True}
@@ -85,5 +93,6 @@ def test_one_message_names_them_all_with_their_cures(machine):
 def test_the_docs_name_every_flag_that_the_message_can():
     flags = set(re.findall(r'"(--[a-z0-9-]+)"', Path(preflight.__file__).read_text()))
     names = *preflight._NEED_TE_LAYERS, *preflight._NEED_TE, *preflight._NEED_GPUS
+    names += *preflight._OUR_OPTIONS, *preflight._MINDSPEEDS_OPTIONS
     table = DOCS.read_text().partition("## Before training")[2].partition("\n## ")[0]
     assert [flag for flag in {*flags, *map(preflight._flag, names)} if flag not in table] == []

@@ -14,7 +14,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import nn
 
 from tp_layers.models import patch_megatron, patch_model
-from tp_layers.models.megatron.patch import report
+from tp_layers.models.megatron import log
 
 from megatron_models import DEVICE, LENGTH, OLDEST, build, start, token_losses, train
 from ranks import on_ranks
@@ -27,7 +27,7 @@ def heard():
     """Fills a list with what this rank logs, then with what it warns of."""
     messages, handler = [], mock.Mock(level=0)
     handler.handle.side_effect = lambda record: messages.append(record.getMessage())
-    report._said.clear()
+    log._said.clear()
     with (
         mock.patch.object(logging.getLogger("tp_layers"), "handlers", [handler]),
         warnings.catch_warnings(record=True) as seen,

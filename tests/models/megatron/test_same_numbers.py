@@ -1,6 +1,12 @@
-"""Patched against stock Megatron: loss and gradient norm over several optimizer steps."""
+"""Patched against stock Megatron: loss and gradient norm over several optimizer steps.
 
+Stock has none of our repairs. Without them and apex it has neither sequence parallelism nor
+accumulation fusion, so it trains the same model without those, which change no number.
+"""
+
+import contextlib
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +16,10 @@ from torch import nn
 
 from tp_layers import stats
 from tp_layers.models import patch_megatron
+from tp_layers.models.megatron.compat import repairs
+from tp_layers.models.megatron.compat.norms import WrappedTorchNorm
 
-from megatron_models import DEVICE, OLDEST, build, on_cpu_only, start, train
+from megatron_models import DEVICE, OLDEST, build, on_cpu_only, start, train, unrepaired
 from ranks import on_ranks, run_ranks
 
 DROPOUT = {"hidden_dropout": 0.2, "attention_dropout": 0.2}
@@ -59,9 +67,22 @@ class Lora(nn.Module):
         return y + self.up(self.down(x))[0], bias
 
 
+@contextlib.contextmanager
+def apex_norms():
+    """Stands in for apex's LayerNorm, which flags its parameters for sequence parallelism."""
+
+    def layer_norm(cls, config, hidden_size, eps=1e-5):
+        norm = nn.LayerNorm(hidden_size, eps)
+        norm.weight.sequence_parallel = norm.bias.sequence_parallel = True
+        return norm
+
+    with mock.patch.object(WrappedTorchNorm, "__new__", layer_norm):
+        yield
+
+
 def compare(pp=1, dp=1, overlap=False, lengths=(16, 16), lora=False, patch=None, **options):
-    def run():
-        model = build(**options)
+    def run(**changes):
+        model = build(**options | changes)
         if lora:
             for layer in model.requires_grad_(False).decoder.layers:
                 layer.mlp.linear_fc1 = Lora(layer.mlp.linear_fc1)
@@ -69,7 +90,14 @@ def compare(pp=1, dp=1, overlap=False, lengths=(16, 16), lora=False, patch=None,
         return train(model, lengths=lengths, overlap=overlap), Counter(stats()) - before
 
     start(pp, dp)
-    stock, stock_calls = run()
+    # Megatron's experts insist on sequence parallelism, and it decides dropout's masks.
+    is_needed = options.get("kind") == "moe" or "hidden_dropout" in options
+    with unrepaired(), apex_norms() if is_needed else contextlib.nullcontext():
+        assert not repairs.applied()
+        sequence_parallel = is_needed and dist.get_world_size() > 1
+        stock, stock_calls = run(
+            sequence_parallel=sequence_parallel, gradient_accumulation_fusion=False
+        )
     patch_megatron(**patch or {})
     fused, calls = run()
     tolerance = {torch.bfloat16: 2e-2, torch.float16: 3e-3}.get(options.get("dtype"), 1e-5)

@@ -1,6 +1,5 @@
 """Transformer Engine's layers in Megatron's wrappers, against unpatched TE and the local spec."""
 
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -8,11 +7,20 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-from tp_layers import stats
 from tp_layers.models import patch_megatron, patch_model, unpatch_megatron
 
 import te_on_cpu
-from megatron_models import KINDS, build, make_config, on_cpu_only, start, token_losses, train
+from megatron_models import (
+    KINDS,
+    build,
+    fused_calls,
+    make_config,
+    on_cpu_only,
+    start,
+    token_losses,
+    train,
+)
+from replaced_code import check_replacement_runs
 from te_on_cpu import with_te
 
 pytestmark = on_cpu_only
@@ -69,12 +77,6 @@ def share_weights(local, *with_te):
 def train_from_one_seed(model):
     tensor_parallel.model_parallel_cuda_manual_seed(1)
     return train(model)
-
-
-def fused_calls(run):
-    before = Counter(stats())
-    run()
-    return sum(count for (op, _), count in (Counter(stats()) - before).items() if "matmul" in op)
 
 
 def wrapper(name, *sizes, config=None, **options):
@@ -172,7 +174,7 @@ def test_what_we_cannot_do_stays_with_te_layer_by_layer():
     import transformer_engine.pytorch as te
     from transformer_engine.pytorch.module import linear
 
-    from tp_layers.models.megatron.patch import first_run
+    from tp_layers.models.megatron.patch import first_run, te_linears
 
     start()
     config = make_config(tp_comm_overlap=True)
@@ -193,13 +195,14 @@ def test_what_we_cannot_do_stays_with_te_layer_by_layer():
     patch_megatron()
     with (
         mock.patch.object(te.Linear, "forward", autospec=True) as stock,  # those need a GPU
+        mock.patch.object(te_linears.STOCK_CODE, "replaced", return_value=None),
         mock.patch.object(first_run, "say_once") as said,
     ):
         assert fused_calls(layers) == 1
     assert [call.args[0] for call in stock.call_args_list] == list(layers.values())[1:]
     assert said.call_count == 1 - torch.distributed.get_rank()
     for call in said.call_args_list:
-        assert call.args[0].splitlines()[1:] == [
+        assert call.args[0].splitlines()[1:5] == [
             "  fused: plain",
             "  left to stock: fp8: it runs in FP8 or FP4",
             "  left to stock: overlapped: tp_comm_overlap overlaps it already",
@@ -214,3 +217,54 @@ def test_experts_stay_with_te():
         report = patch_model(build_with_te("moe", grouped, moe_grouped_gemm=grouped))
         assert len(report.swapped) == 9 and len(report.left) == (4 if grouped else 8)
         assert all(".experts." in name and reason in why for name, why in report.left.items())
+
+
+@with_te
+def test_replaced_code_of_tes_runs():
+    from megatron.core.extensions import transformer_engine as wrappers
+    from transformer_engine import pytorch as te
+    from transformer_engine.pytorch.module import layernorm_linear, linear
+
+    start()
+    config = make_config()
+    column, row = wrapper("Column", 4, 6, config=config), wrapper("Row", 8, 4, config=config)
+    normed = wrapper("LayerNormColumn", 4, 6, config=config)
+    for layer, owner, name in (
+        (column, linear._Linear, "apply"),  # as ModelOpt does
+        (column, linear._Linear, "backward"),
+        (column, linear, "general_gemm"),
+        (column, wrappers.TELinear, "forward"),
+        (column, column, "_get_weight_tensors"),
+        (row, te.Linear, "forward"),
+        (row, linear, "reduce_scatter_along_first_dim"),
+        (normed, layernorm_linear._LayerNormLinear, "forward"),
+        (normed, layernorm_linear, "apply_normalization"),
+        (normed, te.LayerNormLinear, "prepare_forward"),
+    ):
+        check_replacement_runs(layer, owner, name)
+
+
+@with_te
+def test_tes_debug_mode_is_left_to_te():
+    from transformer_engine.debug.pytorch.debug_state import TEDebugState
+
+    start()
+    layer = wrapper("Column", 4, 6)
+    with (
+        mock.patch.object(TEDebugState, "debug_enabled", True),
+        mock.patch.object(type(layer), "is_debug_iter", return_value=False) as asked,
+    ):
+        assert patch_model(layer).left == {"": "Transformer Engine's debug mode is on"}
+        assert fused_calls(lambda: layer(torch.ones(2, 1, 4))) == 0 and asked.called
+
+
+@with_te
+def test_the_layers_of_tes_fused_mlp_are_reported_as_left():
+    from megatron.core.extensions.transformer_engine import TEFusedMLP
+
+    start()
+    model = build_with_te()
+    model.decoder.layers[0].mlp.__class__ = TEFusedMLP  # its op needs a GPU to run
+    report = patch_model(model)
+    assert list(report.left) == [f"decoder.layers.0.mlp.linear_fc{n}" for n in (1, 2)]
+    assert len(report.swapped) == 7 and all("as one op" in why for why in report.left.values())
