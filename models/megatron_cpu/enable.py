@@ -55,6 +55,7 @@ def enable_megatron_on_cpu() -> None:
         "megatron.core.models.common.embeddings.rotary_pos_embedding", _ignore_device_index
     )
     after_import("megatron.core.transformer.moe.moe_utils", _define_missing_gemm)
+    after_import("megatron.training.kernel_warmup", _warm_up_without_a_gpu)
     # Megatron warns when the CPU's generator moves inside a fork of the GPU's. Here they are one.
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
         lambda record: "CPU RNG state changed" not in record.getMessage()
@@ -95,6 +96,14 @@ def _list_split_sizes(mappings: Any) -> None:
 def _ignore_device_index(rotary: Any) -> None:
     """That module calls torch.device("cuda", current_device()), where the index must be an int."""
     rotary.torch = Overlay(torch, device=lambda kind, index=None: torch.device(kind))
+
+
+def _warm_up_without_a_gpu(warmup: Any) -> None:
+    """That module has torch fork the GPU's generator, and then free pinned memory."""
+    random = Overlay(torch.random, fork_rng=lambda devices: torch.random.fork_rng([]))
+    memory = Overlay(torch.accelerator.memory, empty_host_cache=lambda: None)
+    accelerator = Overlay(torch.accelerator, memory=memory)
+    warmup.torch = Overlay(torch, random=random, accelerator=accelerator)
 
 
 def _define_missing_gemm(moe_utils: Any) -> None:

@@ -5,6 +5,7 @@ Run as a script, it is the `tp-layers` command on such a machine.
 
 import functools
 import importlib.machinery
+import inspect
 import os
 import sys
 from types import ModuleType, SimpleNamespace
@@ -64,8 +65,33 @@ def _transfer_to_npu():
         for name in names:
             setattr(owner, name, _replacing(getattr(owner, name), "cuda", "cpu"))
     dist.init_process_group = _replacing(dist.init_process_group, "nccl", "gloo")
+    refuse_what_hccl_refuses()
+    torch._C._accelerator_emptyHostCache = lambda: None  # it raises without an accelerator
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     torch.Tensor.is_cuda = property(lambda self: True)
+
+
+def refuse_what_hccl_refuses():
+    """As torch_npu's ProcessGroupHCCL before the Ascend 950. It widens bool and uint8 itself."""
+    integers = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    dtypes = (*integers, torch.float16, torch.bfloat16, torch.float32)
+    bitwise = (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
+
+    def checking(stock):
+        @functools.wraps(stock)
+        def collective(*args, **kwargs):
+            given = inspect.signature(stock).bind(*args, **kwargs).arguments
+            tensor = next(iter(given.values()))
+            if tensor.dtype not in dtypes:
+                raise RuntimeError(f"HCCL {stock.__name__}: Unsupported data type {tensor.dtype}")
+            if "op" in given and given["op"] in bitwise:
+                raise RuntimeError(f"Cannot use {given['op']} with HCCL")
+            return stock(*args, **kwargs)
+
+        return collective
+
+    for name in ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor"):
+        setattr(dist, name, checking(getattr(dist, name)))
 
 
 def _replacing(function, old, new):
