@@ -29,7 +29,7 @@ class Result(NamedTuple):
     err: str
 
     def ok(self):
-        assert self.status == 0, self.err
+        assert self.status == 0, self.err or self.out
         return self.out
 
     def error(self):
