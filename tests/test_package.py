@@ -47,8 +47,16 @@ def public_surface():
 
 
 def test_the_public_surface_is_as_promised():
-    """Add to public_api.txt freely. Removing or reordering anything in it breaks users."""
+    """Add to public_api.txt what the docs show. Removing or reordering in it breaks users."""
     assert list(public_surface()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_the_user_docs_show_every_public_name():
+    pages = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/architecture.md"}
+    text = "".join(page.read_text() for page in pages)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    names = {line.partition("(")[0].rpartition(".")[2] for line in public_surface()}
+    assert names - set(re.findall(r"\w+", code)) == set()
 
 
 def test_a_state_dict_of_format_1_loads():

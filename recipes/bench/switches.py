@@ -6,10 +6,12 @@ import os
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.backends import Call, Consumer, Producer, Transport, Weight
+from tp_layers.kernels.backends import Transport
+from tp_layers.kernels.backends.pieces import Consumer, Producer
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.backends.registry import register
-from tp_layers.kernels.comm.call import Op
+from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.recipes.bench.timing import Variant
 

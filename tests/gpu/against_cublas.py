@@ -8,9 +8,9 @@ import time
 
 import torch
 
-from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.triton.protocol import Word
 from tp_layers.kernels.backends.triton.tiles import machine_of
+from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.comm.rounds import plan_rounds
 
 from triton_ranks import lone_workspace

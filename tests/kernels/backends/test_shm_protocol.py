@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.shm import backend as shm
 from tp_layers.kernels.backends.shm import protocol
+from tp_layers.kernels.comm.call import Call
 
 RANKS = 3
 

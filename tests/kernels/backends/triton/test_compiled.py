@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.triton.tiles import ARCHITECTURES, Machine
+from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.compute.reduce import WeightGradient
 
 from ranks import run_ranks

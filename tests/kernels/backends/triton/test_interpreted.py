@@ -16,11 +16,11 @@ import torch.distributed as dist
 
 from tp_layers import stats
 from tp_layers.kernels import BackendUnavailableError, CommunicationError, coc_ops, layer_ops
-from tp_layers.kernels.backends import Call
 from tp_layers.kernels.backends.triton.protocol import Trouble
 from tp_layers.kernels.backends.triton.tiles import ARCHITECTURES, Machine
 from tp_layers.kernels.backends.triton.watch import Watch
 from tp_layers.kernels.comm import codec
+from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.comm.rounds import Span
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import LOW_PRECISION
