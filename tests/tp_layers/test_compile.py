@@ -166,7 +166,8 @@ def test_ops_show_in_the_profiler_and_count_their_flops():
     assert {f"tp_layers::{a}_{b}ward" for a in ("column", "row") for b in ("for", "back")} <= names
     lstms = [SequenceParallelLSTM(4, 6, route=route) for route in ROUTES]
     for layer, weights in ((model, 2 * 4 * 6), *((lstm, 24 * (4 + 6)) for lstm in lstms)):
-        with FlopCounterMode(display=False) as counter:
+        our_kernel = mock.patch.object(vendor, "is_fastest", return_value=False)
+        with our_kernel, FlopCounterMode(display=False) as counter:
             (layer(x) if layer is model else layer(x)[0]).sum().backward()
         assert counter.get_total_flops() == 3 * 2 * 40 * weights // 2
 

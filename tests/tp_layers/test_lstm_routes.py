@@ -87,7 +87,8 @@ def test_a_rank_saves_its_share_of_the_activations():
             sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        with saved_tensors_hooks(pack, lambda tensor: tensor):
+        our_kernel = mock.patch.object(vendor, "is_fastest", return_value=False)
+        with our_kernel, saved_tensors_hooks(pack, lambda tensor: tensor):
             lstm(torch.randn(256 // lstm.group.size, 8, 8))
         return sum(sizes.values())
 
