@@ -5,8 +5,8 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from tp_layers.recipes.data.text_files import read_text
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.text_files import read_text
 
 _DEEPEST = 100  # far above any real file, and far below what would overflow its next reader
 

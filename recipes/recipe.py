@@ -15,9 +15,9 @@ from typing import Any, Literal, TypeVar
 import tomli_w
 
 from tp_layers.models.lm.config import ModelConfig
-from tp_layers.recipes.data.text_files import read_text
 from tp_layers.recipes.errors import UserError, did_you_mean, print_warning
 from tp_layers.recipes.json_files import check_depth, check_format
+from tp_layers.recipes.text_files import read_text
 
 FORMAT = 1
 PATHS = ("data", "tokenizer", "init_from")

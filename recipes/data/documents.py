@@ -10,9 +10,9 @@ from tp_layers.recipes.data.conversations import Conversation, conversation_of
 from tp_layers.recipes.data.formats import RECORD_READERS, TEXT
 from tp_layers.recipes.data.records import Record
 from tp_layers.recipes.data.sources import Source
-from tp_layers.recipes.data.streams import Advance
-from tp_layers.recipes.data.text_files import read_blocks
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.streams import Advance
+from tp_layers.recipes.text_files import read_blocks
 
 _BLOCK = 1 << 16
 

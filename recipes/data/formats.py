@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tp_layers.recipes.data import json_records, tables
 from tp_layers.recipes.data.records import Record
-from tp_layers.recipes.data.streams import COMPRESSED_SUFFIXES, Advance, open_bytes
-from tp_layers.recipes.data.text_files import preview
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.streams import COMPRESSED_SUFFIXES, Advance, open_bytes
+from tp_layers.recipes.text_files import preview
 
 TEXT = "text"
 RECORD_READERS: dict[str, Callable[[Path, str, Advance], Iterator[Record]]] = {

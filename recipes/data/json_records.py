@@ -8,9 +8,9 @@ from typing import Any
 
 from tp_layers.recipes.data import records
 from tp_layers.recipes.data.records import Record
-from tp_layers.recipes.data.streams import Advance
-from tp_layers.recipes.data.text_files import read_blocks
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.streams import Advance
+from tp_layers.recipes.text_files import read_blocks
 
 _DECODER = json.JSONDecoder()
 _CONTENT = re.compile(r"[^\s\ufeff]")  # files joined by `cat` keep their byte-order marks

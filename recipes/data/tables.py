@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from tp_layers.recipes.data import records
 from tp_layers.recipes.data.records import Record, find_field, require_field
-from tp_layers.recipes.data.streams import Advance, open_bytes
-from tp_layers.recipes.data.text_files import read_blocks
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.streams import Advance, open_bytes
+from tp_layers.recipes.text_files import read_blocks
 
 _DELIMITERS = ",\t;|"
 _TITLE_LINES = 10  # that may stand above the header

@@ -11,10 +11,10 @@ from typing import Any
 import tokenizers
 
 from tp_layers.recipes.data.hub import find_file
-from tp_layers.recipes.data.text_files import read_text
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.json_files import read_json
 from tp_layers.recipes.run_folder import RunFolder
+from tp_layers.recipes.text_files import read_text
 
 Settings = dict[str, Any]  # a tokenizer_config.json, with the chat template in it
 # The hash of tokenizer.json's own vocabulary, where the files beside it add tokens.

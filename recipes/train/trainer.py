@@ -15,7 +15,6 @@ from tp_layers.models.lm.build import build_model
 from tp_layers.recipes.checkpoint.pruning import prune
 from tp_layers.recipes.checkpoint.saved_model import SavedModel
 from tp_layers.recipes.checkpoint.shards import Checkpoint, suggesting_an_older_checkpoint
-from tp_layers.recipes.checkpoint.training_state import restore_state, save_state
 from tp_layers.recipes.data.batches import Corpus
 from tp_layers.recipes.data.tokenizer import Tokenizer
 from tp_layers.recipes.errors import UserError
@@ -24,6 +23,7 @@ from tp_layers.recipes.recipe import Recipe
 from tp_layers.recipes.run_folder import RunFolder
 from tp_layers.recipes.sampling import continue_text
 from tp_layers.recipes.train.engine import Engine, StepResult, evaluate, runtime_of
+from tp_layers.recipes.train.state import restore_state, save_state
 from tp_layers.recipes.train.watch import Watcher
 
 

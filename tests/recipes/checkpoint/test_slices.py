@@ -15,8 +15,8 @@ from tp_layers.models.lm.weights import Shard
 from tp_layers.recipes.checkpoint import stored_tensor
 from tp_layers.recipes.checkpoint.saving import Part, save_checkpoint
 from tp_layers.recipes.checkpoint.shards import Checkpoint
-from tp_layers.recipes.checkpoint.training_state import _own_elements
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.train.state import _own_elements
 from tp_layers.sharding import Sharding
 
 from ranks import run_ranks

@@ -16,8 +16,8 @@ import pyarrow.parquet
 import pytest
 
 from tp_layers.recipes.data import records
-from tp_layers.recipes.data.streams import zstd
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.streams import zstd
 
 TEXT = "Ça va?\n\n日本語 and\u2028more 🙂\n" * 5000  # several blocks
 LINES = '{"text": "één"}\n\n  \n{"text": "two\u2028", "id": NaN}\n{"text": ""}{"text": null}'

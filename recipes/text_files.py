@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tp_layers.recipes.data.streams import Advance, open_bytes
 from tp_layers.recipes.errors import UserError
+from tp_layers.recipes.streams import Advance, open_bytes
 
 _BLOCK = 1 << 16
 _INVALID = "\udcff"  # no valid text decodes to a lone surrogate
