@@ -3,6 +3,7 @@ import random
 import shutil
 import signal
 import time
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
@@ -76,25 +77,65 @@ def test_resuming_at_another_layout(tmp_path, preset, before, after):
     assert metrics(tmp_path, *EXACTLY) == pytest.approx(wanted, abs=1e-4)
 
 
-@pytest.mark.timeout(3600)
-def test_random_kills(tmp_path, stress):
-    """A step is shorter than a save, so most kills land in one."""
-    steps = 40 if stress else 16
-    command = "train lstm-tiny", BRIEF, "--model.dropout 0.2 --tp 2 --save-every 1 --resume"
-    command += "--steps", steps, "--out"
+SAVING_ALWAYS = "train lstm-tiny", BRIEF, "--model.dropout 0.2 --tp 2 --save-every 1 --resume"
+# A rank dies when it calls that function with a path that ends so, halfway through a shard's file.
+KILL_INSIDE = """
+import os, signal
+from tp_layers.recipes.checkpoint import pruning, saving
+stock = {function}
+def call(*arguments, **options):
+    for path in arguments:
+        if isinstance(path, os.PathLike) and str(path).endswith({ending!r}):
+            if path.suffix == ".safetensors":
+                stock(*arguments, **options)
+                os.truncate(path, 100)
+            os.kill(os.getpid(), signal.SIGKILL)
+    return stock(*arguments, **options)
+{function} = call
+"""
+
+
+def check_same_run(out, whole):
+    assert metrics(out, *EXACTLY) == metrics(whole, *EXACTLY)
+    steps = len(metrics(whole))
+    kept = [RunFolder(out).checkpoint(step) for step in (steps - 1, steps)]
+    assert sorted(out.glob("checkpoints/*")) == kept
+
+
+def test_kills_inside_a_save(tmp_path):
+    """One run is killed at each stage of a save in turn, and goes on after each."""
+    command = *SAVING_ALWAYS, "--steps 7 --out"
     run(*command, tmp_path / "whole", ranks=2).ok()
-    rng, torn = random.Random(0), 0
-    for attempt in range(100 if stress else 3):
+    out = tmp_path / "killed"
+    for function, ending in (
+        ("saving.save_file", "step-00000002.partial/rank-00001.safetensors"),
+        ("saving.write_atomically", "step-00000003.partial/checkpoint.json"),
+        ("saving.Path.rename", "step-00000004.partial"),
+        ("pruning.shutil.rmtree", "step-00000003.removed"),
+    ):
+        prepare = KILL_INSIDE.format(function=function, ending=ending)
+        job = Job(*command, out, ranks=2, prepare=prepare)
+        wait([process.sentinel for process in job.processes])
+        job.kill()  # the other rank, before it can tidy up
+        assert [path.name for path in out.glob("checkpoints/*.*")] == [ending.partition("/")[0]]
+    run(*command, out, ranks=2).ok()
+    check_same_run(out, tmp_path / "whole")
+    assert [row["resumed_from"] for row in metrics(out) if "resumed_from" in row] == [1, 2, 3, 5]
+
+
+@pytest.mark.stress
+@pytest.mark.timeout(3600)
+def test_random_kills(tmp_path):
+    command = *SAVING_ALWAYS, "--steps 40 --out"
+    run(*command, tmp_path / "whole", ranks=2).ok()
+    rng = random.Random(0)
+    for attempt in range(100):
         job = Job(*command, out := tmp_path / str(attempt), ranks=2)
-        wait_for_step(out, rng.randint(0, steps - 10) or 1, job.processes[0].is_alive)
+        wait_for_step(out, rng.randint(1, 30), job.processes[0].is_alive)
         time.sleep(rng.random() / 30)
         assert job.kill().status == -signal.SIGKILL
-        torn += any(out.glob("checkpoints/*.*"))
         run(*command, out, ranks=2).ok()
-        assert metrics(out, *EXACTLY) == metrics(tmp_path / "whole", *EXACTLY)
-        kept = [RunFolder(out).checkpoint(step) for step in (steps - 1, steps)]
-        assert sorted(out.glob("checkpoints/*")) == kept
-    print(f"{torn} kills tore a save")
+        check_same_run(out, tmp_path / "whole")
 
 
 def is_running(process):

@@ -6,10 +6,12 @@ import shutil
 import stat
 from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors.torch import load_file
 
 from tp_layers.recipes.checkpoint import export
@@ -52,10 +54,12 @@ def train(recipe, options, out):
 
 
 def available(name):
+    """It asks the Hub's own client, so that no fault of ours can cause a skip."""
     try:
-        open_model(name)
-    except UserError as error:
-        pytest.skip(str(error))
+        for file in ("config.json", "model.safetensors"):
+            huggingface_hub.hf_hub_download(name, file)
+    except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+        pytest.skip(f"the Hugging Face Hub is out of reach: {error}")
     return name
 
 
