@@ -3,12 +3,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import preload  # noqa: F401 (tests import Megatron, which must be on the CPU by then)
 import ranks
 
 for name in [name for name in os.environ if name.startswith("TP_LAYERS_")]:
     del os.environ[name]
+torch.set_num_threads(1)  # on busy cores, threads spend a tiny op waiting for each other
 
 
 def pytest_addoption(parser):

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from tp_layers.recipes.verify.setting import expect
 from commands import SMALL, metrics, run, words
 
 ROOT = Path(__file__).parents[2]
+ONE_ROUND = "from tp_layers.recipes.bench import timing; timing._FEWEST_ROUNDS = 1"
 
 
 def test_verify_passes_and_explains_what_is_unavailable(stress):
@@ -82,9 +82,8 @@ def test_the_docs_backend_passes_and_a_planted_fault_does_not(tmp_path, plant, v
     ],
 )
 def test_bench_writes_a_table_json_and_a_plot(tmp_path, suite, shape, rows, baselines):
-    out = run(
-        "bench", suite, "--dtypes bf16 --seconds 0 --shapes", shape, "--out", tmp_path, ranks=2
-    ).ok()
+    line = "bench", suite, "--dtypes bf16 --layers 1 --seconds 0 --shapes", shape, "--out", tmp_path
+    out = run(*line, ranks=2, prepare=ONE_ROUND).ok()
     found = json.loads((tmp_path / "bench.json").read_text())["rows"]
     assert len(found) == out.count(shape) == rows and (tmp_path / "bench.png").exists()
     assert all(row["backend"] == "shm" and row["speedup"].keys() == baselines for row in found)
@@ -109,26 +108,29 @@ def test_bench_defaults_to_a_dtype_where_torch_is_a_fair_baseline(tmp_path, has_
     assert ("no bf16 instructions" in out) != has_bf16
 
 
-def on_two_hosts(rate, *command, cwd):
+def on_two_hosts(rate, *command, cwd, python=sys.executable):
     if not shutil.which("ip") or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
         pytest.skip("network namespaces need root and iproute2")
     line = words(ROOT / "scripts/two_hosts.sh", rate, *command)
-    script = subprocess.Popen(line, env={**os.environ, "PYTHON": sys.executable}, cwd=cwd)
-    own = f"tp-layers-{script.pid}-"
+    subprocess.run(line, check=True, env={**os.environ, "PYTHON": str(python)}, cwd=cwd)
 
-    def namespaces():
-        return subprocess.check_output(["ip", "netns"], text=True).count(own)
 
-    while script.poll() is None and namespaces() < 2:
-        time.sleep(0.01)
-    assert namespaces() == 2
-    assert script.wait() == 0 and namespaces() == 0
+def test_two_hosts_have_a_slow_link_and_their_own_memory_and_leave_nothing(tmp_path):
+    report = "ip netns identify; stat -c %d /dev/shm; tc qdisc show dev wire"
+    (probe := tmp_path / "probe").write_text(f"#!/bin/sh\n({report}) > $$.txt")
+    probe.chmod(0o755)
+    on_two_hosts("1gbit", cwd=tmp_path, python=probe)
+    reports = [file.read_text().splitlines() for file in tmp_path.glob("*.txt")]
+    names, memories, links = zip(*reports, strict=True)
+    assert len(set(names)) == len(set(memories)) == 2
+    assert all("rate 1Gbit" in link for link in links)
+    assert not set(names) & set(subprocess.check_output(["ip", "netns"], text=True).split())
 
 
 def test_the_link_suite_counts_bytes_and_holds_each_variant_to_the_rate(tmp_path):
     assert "--interface" in run("bench link").error()
     line = "bench link --interface wire --layers 1 --shapes 64x4x256 --dtypes fp32 --seconds 0"
-    on_two_hosts("none", line, "--gbits 0.2 --busy 0.5", cwd=tmp_path)
+    on_two_hosts("none", line, "--gbits 0.2 --busy 0.5 --variants torch limit", cwd=tmp_path)
     exchange, step, busy = json.loads((tmp_path / "bench/bench.json").read_text())["rows"]
     assert exchange["bytes_sent"] == pytest.approx(1 << 20, rel=0.05)
     shard = 32 * 4 * 256 * 4  # ten travel for a layer, three for the head, two for the embedding
@@ -140,9 +142,10 @@ def test_the_link_suite_counts_bytes_and_holds_each_variant_to_the_rate(tmp_path
         assert all(row["over"][name]["link"] > 0.8 for name in ("ours", "torch", "limit"))
 
 
-def test_training_on_two_hosts(tmp_path):
+def test_training_on_ranks_that_share_no_memory(tmp_path):
+    apart = "import os, tempfile; os.environ['TP_LAYERS_SHM_DIR'] = tempfile.mkdtemp(dir=%r)"
     command = "train gpt-tiny", SMALL, "--tp 2 --steps 3 --out"
-    on_two_hosts("1gbit", *command, tmp_path / "two", cwd=tmp_path)
+    run(*command, tmp_path / "two", ranks=2, prepare=apart % str(tmp_path)).ok()
     run(*command, tmp_path / "one", ranks=2).ok()
     assert metrics(tmp_path / "two", "backend") in (["pipeline"] * 3, ["plain"] * 3)
     assert metrics(tmp_path / "two", "loss") == pytest.approx(

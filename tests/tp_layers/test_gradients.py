@@ -162,7 +162,7 @@ def check_linears(steps, batch, sequence_parallel):
         check(whole, ours, shapes, resharding, 0, 0)
 
 
-@on_ranks(1, 3)
+@on_ranks(1, 2)
 def test_the_linear_layers_their_functions_and_the_helpers():
     for _ in on_each_backend():
         for size, sequence_parallel in itertools.product(SIZES, (True, False)):

@@ -25,8 +25,21 @@ def curve(out, *arguments, ranks=1):
     return metrics(out, "loss", "grad_norm")
 
 
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """The folder of a preset's six steps on one rank, which is trained only once."""
+
+    @functools.cache
+    def folder(preset):
+        out = tmp_path_factory.mktemp(preset)
+        curve(out, preset, BRIEF, "--steps 6 --tensorboard")
+        return out
+
+    return folder
+
+
 def test_gpt_tiny_as_a_user_runs_it(tmp_path):
-    common = "gpt-tiny --steps 20 --eval-batches 1 --sample-tokens"
+    common = "gpt-tiny --steps 20 --batch 4 --val-fraction 0.001 --eval-batches 1 --sample-tokens"
     result = shell("train", common, "20 --tp 2 --use-coc", cwd=tmp_path)
     assert "backend shm" in result.ok() and "sample:" in result.out and "Warning" not in result.err
     out = tmp_path / "runs/gpt-tiny"
@@ -73,13 +86,13 @@ def test_gpt_tiny_as_a_user_runs_it(tmp_path):
         ),
     ],
 )
-def test_every_layout_trains_the_same_model(tmp_path, preset, layouts):
-    wanted = curve(tmp_path / "alone", preset, BRIEF, "--steps 6")
+def test_every_layout_trains_the_same_model(tmp_path, alone, preset, layouts):
+    wanted = metrics(alone(preset), "loss", "grad_norm")
     for layout, ranks in layouts.items():
         got = curve(tmp_path / layout, preset, BRIEF, "--steps 6", layout, ranks=ranks)
         assert got == pytest.approx(wanted, abs=1e-4), layout
         assert metrics(tmp_path / layout)[-1]["val_loss"] == pytest.approx(
-            metrics(tmp_path / "alone")[-1]["val_loss"], abs=1e-4
+            metrics(alone(preset))[-1]["val_loss"], abs=1e-4
         )
 
 
@@ -112,9 +125,7 @@ def test_fp16_skips_the_steps_that_overflow(tmp_path):
     assert norms[0] is None and norms[-1] > 0
 
 
-def test_the_lstm_recipe_follows_a_plain_torch_model(tmp_path, request):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(1)  # on busy cores, threads spend these tiny steps waiting for each other
+def test_the_lstm_recipe_follows_a_plain_torch_model(tmp_path):
     common = "lstm-tiny --model.width 48 --context 16 --batch 4 --sample-tokens 0 "
     common += "--decay constant --warmup 0"
     curve(tmp_path / "start", common, "--steps 1 --lr 0")
@@ -167,13 +178,13 @@ def test_a_non_finite_loss_stops_the_run_and_names_the_step(tmp_path):
     )
 
 
-def test_eval_reproduces_the_validation_loss_and_tensorboard_has_it(tmp_path):
+def test_eval_reproduces_the_validation_loss_and_tensorboard_has_it(alone):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    curve(tmp_path, "gpt-tiny", BRIEF, "--steps 2 --tensorboard")
-    val_loss = metrics(tmp_path)[-1]["val_loss"]
-    scores = json.loads(run("eval", tmp_path, ranks=2).ok())
+    out = alone("gpt-tiny")
+    val_loss = metrics(out)[-1]["val_loss"]
+    scores = json.loads(run("eval", out, ranks=2).ok())
     assert scores["loss"] == pytest.approx(val_loss, abs=1e-5)
     assert scores["bits_per_byte"] == pytest.approx(math.log2(scores["perplexity"]))
-    (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("val_loss")
-    assert (event.step, event.value) == (2, pytest.approx(val_loss))
+    (event,) = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("val_loss")
+    assert (event.step, event.value) == (6, pytest.approx(val_loss))
