@@ -45,6 +45,13 @@ def shaken(model):
     return model
 
 
+def with_lora(model, **options):
+    import peft
+
+    config = peft.LoraConfig(**{"r": 3, "target_modules": "all-linear"} | options)
+    return peft.get_peft_model(model, config)
+
+
 def twins(whole, *arguments, **options):
     return whole, tp_layers.parallelize(copy.deepcopy(whole), *arguments, **options)
 

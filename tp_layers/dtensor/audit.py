@@ -8,17 +8,27 @@ our layers mark the shards that they return, and every torch function that touch
 import functools
 import warnings
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from tp_layers.dtensor import audit_heads, audit_sizes
 from tp_layers.dtensor import audit_rules as rules
 from tp_layers.dtensor.audit_rules import Kind, Layout
-from tp_layers.dtensor.wrapping import Method, wrap
+from tp_layers.dtensor.call import is_requested
+from tp_layers.dtensor.containers import leaves, names_a_cache, tensors_in
+from tp_layers.kernels.comm.wire import shorten
+from tp_layers.kernels.runtime.group import Group
+
+_RULES = {
+    Kind.TOKENS: rules.on_tokens,
+    Kind.FEATURES: rules.on_features,
+    Kind.HEADS: audit_heads.on_heads,
+}
 
 _running: "_Audit | None" = None
 
@@ -46,40 +56,48 @@ def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def watch_first_calls(model: nn.Module, seeds_dropout: bool) -> None:
-    passed: set[object] = set()
+class Auditor:
+    """Watches the first call of each kind to one model."""
 
-    def forward(inner: Method, self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, group: Group, seeds_dropout: bool, head_sizes: set[int]) -> None:
+        self.group = group
+        self.seeds_dropout = seeds_dropout
+        self.head_sizes = tuple(head_sizes)  # with those that the calls have shown
+        self.passed: set[object] = set()
+
+    def run(
+        self, model: nn.Module, arguments: dict[str, Any], mode: object, forward: Callable[[], Any]
+    ) -> Any:
         global _running
         if torch.compiler.is_compiling():
-            _warn_if_never_watched()
-            return inner(self, *args, **kwargs)
+            _warn_if_never_watched(self)
+            return forward()
         # Calls of one kind take one path: decoding, for example, has dimensions of size 1.
-        given = [(at, x) for at, x in (*enumerate(args), *kwargs.items()) if isinstance(x, Tensor)]
-        sizes = tuple((at, *(size == 1 for size in x.shape)) for at, x in given)
-        flags = tuple(name for name, value in kwargs.items() if value is True)
-        kind = self.training, torch.is_grad_enabled(), sizes, flags
-        if kind in passed or _running is not None:
-            return inner(self, *args, **kwargs)
+        given = leaves(arguments, names_a_cache)
+        sizes = tuple((at, *(n == 1 for n in x.shape)) for at, x in given if isinstance(x, Tensor))
+        flags = tuple(at for at, value in given if value is True)
+        wholes = is_requested("output_hidden_states", model, arguments)
+        kind = mode, model.training, torch.is_grad_enabled(), sizes, flags, wholes
+        if kind in self.passed or _running is not None:
+            return forward()
         try:
-            _running = _Audit(self, seeds_dropout)
-            output = _running.run(lambda: inner(self, *args, **kwargs))
+            _running = _Audit(model, self)
+            output = _running.run(forward)
         finally:
             _running = None
-        passed.add(kind)
+        self.passed.add(kind)
         return output
 
-    @torch.compiler.assume_constant_result
-    def _warn_if_never_watched() -> bool:
-        if not passed:
-            warnings.warn(
-                "tp-layers: compiled code cannot be checked against the plan; call the model once "
-                "before compiling it",
-                stacklevel=1,
-            )
-        return True
 
-    wrap(model, forward)
+@torch.compiler.assume_constant_result
+def _warn_if_never_watched(auditor: Auditor) -> bool:
+    if not auditor.passed:
+        warnings.warn(
+            "tp-layers: compiled code cannot be checked against the plan; call the model once "
+            "before compiling it",
+            stacklevel=1,
+        )
+    return True
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -97,13 +115,17 @@ def _place(tensor: Tensor) -> object:
 
 
 class _Audit(TorchFunctionMode):
-    def __init__(self, model: nn.Module, seeds_dropout: bool) -> None:
+    def __init__(self, model: nn.Module, auditor: Auditor) -> None:
         super().__init__()
-        self.model, self.seeds_dropout = model, seeds_dropout
+        self.model = model
+        self.auditor = auditor
         self.names = [type(model).__name__]  # of the modules that are running, outermost first
         # By memory, because autograd functions and checkpoints hand on aliases that no mode sees.
         self.marks: weakref.WeakKeyDictionary[Any, dict[object, tuple[Layout, str]]]
         self.marks = weakref.WeakKeyDictionary()
+        # Values for this rank's heads are right only if the code has picked them by the rank.
+        self.doubt: str | None = None
+        self.doubted_values = 0  # a checksum
 
     def note(self, tensor: Tensor, layout: Layout) -> None:
         marks = self.marks.setdefault(tensor.untyped_storage(), {})
@@ -129,16 +151,60 @@ class _Audit(TorchFunctionMode):
         finally:
             for hook in hooks:
                 hook.remove()
-        for tensor in _tensors(tree_leaves(output)):
+        for tensor in _tensors(tensors_in(output)):
             layout, name = self.find(tensor) or (None, "")
             is_cache = layout and layout.kind == Kind.HEADS and tensor.dim() == 4
             if layout and not is_cache:
                 raise self.refusal(name, "the model returns its result, with", layout)
+        self.check_attributes()
+        self.settle_doubt()
         return output
+
+    def check_attributes(self) -> None:
+        """What a module keeps, the program may put into a loss."""
+        for name, module in self.model.named_modules():
+            public = {key: value for key, value in vars(module).items() if key[0] != "_"}
+            for path, leaf in leaves(public, names_a_cache):
+                found = self.find(leaf) if _tensors([leaf]) and leaf.requires_grad else None
+                if found is not None and found[0].kind != Kind.SUMMED:
+                    raise self.refusal(name, f"it keeps `{path}`, which has", found[0])
+
+    def add_doubt(self, problem: str, layout: Layout, values: bytes = b"") -> None:
+        self.doubt = self.doubt or str(self.refusal(self.names[-1], problem, layout))
+        self.doubted_values = zlib.crc32(values, self.doubted_values)
+
+    def settle_doubt(self) -> None:
+        own = [self.doubt and shorten(self.doubt), self.doubted_values]
+        wire = self.auditor.group.communicator.wire
+        doubts, checksums = zip(*wire.exchange("checking the model's code", own), strict=True)
+        if any(doubts) and len(set(checksums)) == 1:
+            raise ValueError(next(filter(None, doubts)))
+
+    def local_size(self, x: Tensor, layout: Layout, size: Any, dim: int | None) -> Any:
+        """What `x.shape` or `x.size(dim)` gave, with the sharded dimension's size marked."""
+        sharded = {Kind.TOKENS: -2, Kind.FEATURES: -1}.get(layout.kind)
+        if layout.heads is not None:
+            sharded = layout.heads.dim
+        if sharded is None or x.dim() < -sharded:
+            return size
+
+        def misused(name: str) -> None:
+            problem = f"`{name}` computes with the size of a tensor that has"
+            if _running is self and layout.kind == Kind.TOKENS:
+                raise self.refusal(self.names[-1], problem, layout)
+            if _running is self:
+                self.add_doubt(problem, layout)
+
+        sizes: list[int] = list(x.shape)
+        sizes[sharded] = audit_sizes.LocalSize(sizes[sharded], misused)
+        return torch.Size(sizes) if dim is None else sizes[dim]
 
     def refusal(self, name: str, problem: str, layout: Layout) -> ValueError:
         if layout.kind in (Kind.FEATURES, Kind.HEADS):
-            cure = "use 'colwise_gather_output' before it, or leave those layers out of the plan"
+            cure = (
+                "use 'colwise_gather_output' before it and 'rowwise_split_input' after it, or "
+                "leave those layers out of the plan"
+            )
         else:
             cure = "pass sequence_parallel=False, or change the plan"
         return refusal(name, f"{problem} {layout.kind.value}; {cure}")
@@ -147,18 +213,24 @@ class _Audit(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", str(func))
         name = (getattr(func.__self__, "__name__", name) if name == "__get__" else name).strip("_")
+        audit_sizes.check_arguments(name, [*args, *kwargs.values()])
         operands = _tensors(args[:1] if name in rules.FIRST_ONLY else [*args, *kwargs.values()])
         marked = [(x, found[0]) for x in operands if (found := self.find(x))]
         if not marked or name.startswith("new_"):
             return func(*args, **kwargs)
-        x, layout = next((pair for pair in marked if pair[1].kind != Kind.SUMMED), marked[0])
+        x, layout = min(marked, key=lambda pair: (pair[1].kind == Kind.SUMMED, not pair[1].heads))
         try:
             result = func(*args, **kwargs)
+            if name in ("shape", "size"):
+                return self.local_size(x, layout, result, [*args[1:], kwargs.get("dim")][0])
             if results := _tensors([args[0] if name == "setitem" else result]):
-                call = rules.Call(name, args, kwargs, results)
+                call = rules.Call(func, name, args, kwargs, results)
                 after = self.check(call, x, layout, operands)
                 for tensor in results:
                     self.note(tensor, after)
+                if layout.kind == Kind.FEATURES and after.kind == Kind.HEADS:
+                    sizes = {*self.auditor.head_sizes, results[0].shape[-1]}
+                    self.auditor.head_sizes = tuple(sorted(sizes))
         except rules.Unsound as error:
             raise self.refusal(self.names[-1], f"`{name}` {error} and gets", layout) from None
         except (RuntimeError, IndexError) as error:
@@ -182,10 +254,25 @@ class _Audit(TorchFunctionMode):
             raise rules.Unsound("needs the whole gradient of a replicated tensor")
         if layout.kind == Kind.TOKENS and any(t.shape[:-1].numel() > 1 for t in others):
             raise rules.Unsound("takes a tensor with all tokens")
-        if call.name in rules.DROPOUTS and not self.seeds_dropout and call.results[0] is not x:
+        if (
+            call.name in rules.DROPOUTS
+            and not self.auditor.seeds_dropout
+            and call.results[0] is not x
+        ):
             warnings.warn(
                 f"tp-layers: {self.names[-1]} draws the same mask on every rank's shard; keep its "
                 "rate in an nn.Dropout or in an attribute named `dropout`",
                 stacklevel=1,
             )
-        return rules.RULES[layout.kind](call, x, layout)
+        for tensor in _per_shard(call, x, layout, others):
+            values = tensor.detach().flatten().contiguous().view(torch.uint8).cpu().numpy()
+            problem = f"`{call.name}` takes the same values on every rank, one for each of"
+            self.add_doubt(problem, layout, values.tobytes())
+        return _RULES[layout.kind](call, x, layout)
+
+
+def _per_shard(call: rules.Call, x: Tensor, layout: Layout, others: list[Tensor]) -> list[Tensor]:
+    """The replicated operands whose values differ from head to head, or from feature to feature."""
+    if layout.kind == Kind.FEATURES:
+        layout = layout._replace(heads=rules.Heads(-1, x.shape[-1]))
+    return audit_heads.per_head(call, x, layout, others)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -18,10 +18,19 @@ class Kind(Enum):
     STAND_IN = "an input that only its projections gather"
 
 
+class Heads(NamedTuple):
+    """Dimension `dim`, counted from the end, runs over [anything, count, within]."""
+
+    dim: int
+    count: int  # type: ignore[assignment]
+    within: int = 1
+
+
 class Layout(NamedTuple):
     kind: Kind
     shape: tuple[int, ...] = ()  # of the projection that features or heads came from
     blocks: tuple[int, ...] = ()  # the widths in a fused projection
+    heads: Heads | None = None  # as long as it is known where they are
 
 
 class Unsound(Exception):
@@ -29,6 +38,7 @@ class Unsound(Exception):
 
 
 class Call(NamedTuple):
+    function: Callable[..., Any]
     name: str  # without underscores around it
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -38,27 +48,27 @@ class Call(NamedTuple):
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # These take nothing but a dtype, a device or a shape from the tensors after the first.
-FIRST_ONLY = _names("to type_as view_as reshape_as expand_as")
-DROPOUTS = _names("dropout alpha_dropout bernoulli rand_like randn_like")
-_ELEMENTWISE = DROPOUTS | _names(
+FIRST_ONLY = names("to type_as view_as reshape_as expand_as")
+DROPOUTS = names("dropout alpha_dropout bernoulli rand_like randn_like")
+_ELEMENTWISE = DROPOUTS | names(
     "to type type_as float double half bfloat16 bool cpu cuda contiguous clone detach copy data "
     "requires_grad empty_like zeros_like ones_like full_like where masked_fill radd rsub rmul rdiv "
     "rpow iadd isub imul idiv truediv rtruediv itruediv and or invert gelu silu mish elu softplus "
     "leaky_relu relu6 hardtanh hardswish hardsigmoid log_sigmoid softsign"
 )
-_VIEWS = _names("view reshape flatten unflatten view_as reshape_as squeeze unsqueeze")
-_REDUCTIONS = _names("mean sum var std var_mean std_mean amax amin max min logsumexp")
-_NORMS = _names("norm linalg_norm linalg_vector_norm")
-_SPLITS = _names("chunk split tensor_split split_with_sizes")
+VIEWS = names("view reshape flatten unflatten view_as reshape_as squeeze unsqueeze")
+REDUCTIONS = names("mean sum var std var_mean std_mean amax amin max min logsumexp")
+NORMS = names("norm linalg_norm linalg_vector_norm")
+_SPLITS = names("chunk split tensor_split split_with_sizes")
 # The position of `dim`, and its default.
 _DIM = {
-    **dict.fromkeys(_REDUCTIONS | _names("softmax log_softmax cumsum"), (1, None)),
-    **dict.fromkeys(_NORMS, (2, None)),
+    **dict.fromkeys(REDUCTIONS | names("softmax log_softmax cumsum"), (1, None)),
+    **dict.fromkeys(NORMS, (2, None)),
     **dict.fromkeys(_SPLITS, (2, 0)),
     "cat": (1, 0),
     "narrow": (1, None),
@@ -68,7 +78,7 @@ _DIM = {
 
 
 @functools.cache
-def _is_elementwise(name: str) -> bool:
+def is_elementwise(name: str) -> bool:
     if name in _ELEMENTWISE or name in _DIM:
         return name in _ELEMENTWISE
     op = getattr(torch.ops.aten, name, None)
@@ -76,7 +86,7 @@ def _is_elementwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(op, overload).tags for overload in overloads)
 
 
-def _dims(call: Call, x: Tensor) -> set[int] | None:
+def dims_of(call: Call, x: Tensor) -> set[int] | None:
     """The dimensions that the call mixes or cuts, if it is known to leave the others alone."""
     if call.name in ("layer_norm", "rms_norm"):
         shape = call.argument(1, "normalized_shape")
@@ -105,9 +115,9 @@ def _dims(call: Call, x: Tensor) -> set[int] | None:
 def on_tokens(call: Call, x: Tensor, layout: Layout) -> Layout:
     """x is [1, tokens, features]. Each token must be treated alone."""
     out = call.results[0]
-    if _is_elementwise(call.name) or (call.name in _VIEWS and out.shape[-1:] == x.shape[-1:]):
+    if is_elementwise(call.name) or (call.name in VIEWS and out.shape[-1:] == x.shape[-1:]):
         return layout
-    dims = _dims(call, x)
+    dims = dims_of(call, x)
     if dims is not None and dims <= {x.dim() - 1} and out.dim() == x.dim():
         return layout
     raise Unsound("may mix tokens")
@@ -116,11 +126,11 @@ def on_tokens(call: Call, x: Tensor, layout: Layout) -> Layout:
 def on_features(call: Call, x: Tensor, layout: Layout) -> Layout:
     """x is [..., features]. Each feature must be treated alone, until they are cut into heads."""
     out, last = call.results[0], x.dim() - 1
-    if _is_elementwise(call.name):
+    if is_elementwise(call.name):
         return layout
-    if call.name in _VIEWS:
+    if call.name in VIEWS:
         return _viewed(call, x, layout)
-    dims = _dims(call, x)
+    dims = dims_of(call, x)
     if dims is not None and last not in dims:
         return layout
     if layout.blocks and dims == {last}:
@@ -143,20 +153,11 @@ def _viewed(call: Call, x: Tensor, layout: Layout) -> Layout:
     takes_sizes = call.name in ("view", "reshape", "unflatten")
     at = sizes.index(-1) if takes_sizes and -1 in sizes else None
     if at is not None and x.dim() - 2 <= at < len(shape) - 1:
+        heads = Heads(at - len(shape), shape[at])
         if not layout.blocks and math.prod(shape[at:]) == width and len(shape) > x.dim():
-            return Layout(Kind.HEADS, tuple(x.shape))
+            return Layout(Kind.HEADS, tuple(x.shape), heads=heads)
         if at and layout.blocks == (math.prod(shape[at:]),) * shape[at - 1]:
-            return Layout(Kind.HEADS, (*x.shape[:-1], layout.blocks[0]))
+            return Layout(Kind.HEADS, (*x.shape[:-1], layout.blocks[0]), heads=heads)
     if shape[-1:] == (width,):
         return layout
     raise Unsound("must give -1 for the number of heads, as in view(batch, length, -1, head_dim),")
-
-
-def on_heads(call: Call, x: Tensor, layout: Layout) -> Layout:
-    """Attention's inside is trusted to treat each head alone."""
-    if call.name in _VIEWS and call.results[0].shape == layout.shape:
-        return Layout(Kind.FEATURES, layout.shape)
-    return layout
-
-
-RULES = {Kind.TOKENS: on_tokens, Kind.FEATURES: on_features, Kind.HEADS: on_heads}

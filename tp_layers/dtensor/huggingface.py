@@ -9,12 +9,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from tp_layers.dtensor import audit, plan, vocabulary
+from tp_layers.dtensor import audit, lora, plan, vocabulary
+from tp_layers.dtensor.call import Calls
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.linear import as_dtensor
 from tp_layers.dtensor.parameters import initialize_whole
 from tp_layers.dtensor.plan import NAMED, Styles
-from tp_layers.dtensor.wrapping import Method, wrap
+from tp_layers.dtensor.survey import is_observed
+from tp_layers.dtensor.wrapping import Method, wrap, wrap_method
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -52,26 +54,26 @@ def improve(model: Any, styles: Styles) -> None:
             styles.pop(names[head], None)
 
 
-def install(model: Any, ranks: int, is_own_plan: bool) -> None:
+def install(model: Any, calls: Calls, ranks: int, is_own_plan: bool) -> None:
     for module in filter(is_pretrained_model, model.modules()):
-        wrap(module, _init_weights, "_init_weights")
-    wrap(model, _save_pretrained, "save_pretrained")
-    wrap(model, _refuse_attentions)
+        wrap_method(module, "_init_weights", _init_weights)
+    wrap_method(model, "save_pretrained", _save_pretrained)
+    wrap_method(model, "initialize_weights", _initialize_weights)
     if is_own_plan:
         model._tp_size = ranks  # from this and its plan, `generate` sizes a static cache
-    head = model.get_output_embeddings()
-    if isinstance(head, nn.Linear) and hasattr(head, "_tp_layer") and layer_of(head).whole_features:
-        _shard_loss(model, head)
+    _shard_loss(model, calls)
 
 
 def _init_weights(inner: Method, model: nn.Module, module: nn.Module) -> None:
     initialize_whole(module, lambda: inner(model, module))
 
 
-def _refuse_attentions(inner: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("output_attentions") or model.config.output_attentions:
-        raise ValueError("output_attentions needs all heads, and each rank has only its own")
-    return inner(model, *args, **kwargs)
+def _initialize_weights(inner: Method, model: nn.Module) -> None:
+    adapted = [m for m in model.modules() if lora.is_adapted(m)]
+    fresh = [m for m in adapted if not getattr(m, "_is_hf_initialized", False)]
+    inner(model)
+    for module in fresh:
+        lora.initialize(model, module)
 
 
 def _save_pretrained(inner: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -92,13 +94,12 @@ def _save_pretrained(inner: Method, model: nn.Module, /, *args: Any, **kwargs: A
             dist.barrier(group)
 
 
-def _shard_loss(model: Any, head: nn.Linear) -> None:
+def _shard_loss(model: Any, calls: Calls) -> None:
     """A training call with `labels=` never gathers its logits, and returns them as a DTensor."""
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     if not _mentions(model, "loss_function") or model.loss_function is not ForCausalLMLoss:
         return
-    layer, total = layer_of(head), head.out_features
 
     def loss_function(
         logits: Tensor,
@@ -109,37 +110,52 @@ def _shard_loss(model: Any, head: nn.Linear) -> None:
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        if layer.whole_features:
+        call: Any = calls.current
+        if call is None or call.sharded_head is None:
             options = num_items_in_batch, ignore_index, shift_labels
             return ForCausalLMLoss(logits, labels, vocab_size, *options, **kwargs)
         if shift_labels is None:
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
         targets, rows = shift_labels.flatten().to(logits.device), logits.flatten(0, -2).float()
-        loss = vocabulary.cross_entropy(rows, targets, total, layer.group, ignore_index)
+        group = call.sharded_head.group
+        loss = vocabulary.cross_entropy(rows, targets, call.vocabulary, group, ignore_index)
         count = (
             (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
         )
         return loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
-
-    @audit.unwatched
-    def whole(logits: Tensor) -> Tensor:
-        return as_dtensor(logits, layer, Shard(logits.dim() - 1), (*logits.shape[:-1], total))
 
     def forward(inner: Method, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         trains = self.training and kwargs.get("labels") is not None
         # A compiled graph cannot return a DTensor that backward then does not reach.
         if not trains or self.loss_function is not loss_function or torch.compiler.is_compiling():
             return inner(self, *args, **kwargs)
+        head = self.get_output_embeddings()
+        if not _can_leave_logits_sharded(head):
+            return inner(self, *args, **kwargs)
+        call: Any = calls.current
         try:
-            layer.whole_features = False
+            call.sharded_head = layer_of(head)
+            call.vocabulary = head.out_features
             output = inner(self, *args, **kwargs)
         finally:
-            layer.whole_features = True
-        layer.seed_for(False, self, output[0])
+            call.sharded_head = None
+        layer_of(head).seed_for(False, self, output[0])
         if isinstance(output, tuple):
-            return output[0], whole(output[1]), *output[2:]
-        output.logits = whole(output.logits)
+            return output[0], _whole_logits(output[1], head), *output[2:]
+        output.logits = _whole_logits(output.logits, head)
         return output
 
     model.loss_function = loss_function
     wrap(model, forward)
+
+
+def _can_leave_logits_sharded(head: nn.Module | None) -> bool:
+    if not isinstance(head, nn.Linear) or not hasattr(head, "_tp_layer"):
+        return False
+    return layer_of(head).whole_features and not is_observed(head)
+
+
+@audit.unwatched
+def _whole_logits(logits: Tensor, head: nn.Linear) -> Tensor:
+    shape = (*logits.shape[:-1], head.out_features)
+    return as_dtensor(logits, layer_of(head), Shard(logits.dim() - 1), shape)

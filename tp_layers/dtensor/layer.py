@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_layers.dtensor import randomness
+from tp_layers.dtensor.call import Calls
 from tp_layers.dtensor.moves import Deal
 from tp_layers.dtensor.sequence import Region
 from tp_layers.kernels.runtime.group import Group
@@ -27,7 +28,10 @@ class Layer:
 
     # Only `parallelize` sets the rest.
     name: str = ""
+    calls: Calls | None = None
     region: Region | None = None
+    unit: str | None = None  # the attention or MLP between whose Columns and Rows it stands
+    projection: str = ""  # its name among the Columns that share an input
     takes_tokens: bool = False  # a Column that the region's shards reach as they are
     seeds_dropout: bool = False
 
@@ -38,6 +42,19 @@ class Layer:
     def leading(self) -> tuple[int, ...] | None:
         """(batch, sequence) while the region's tokens are sharded."""
         return None if self.region is None else self.region.leading
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether the running call has all features between its unit's Columns and Rows."""
+        return self.calls is not None and self.calls.is_gathered(self.unit)
+
+    @property
+    def has_all_features(self) -> bool:
+        """In Column's output or Row's input, in the running call."""
+        call = None if self.calls is None else self.calls.current
+        if call is not None and call.sharded_head is self:
+            return False
+        return self.whole_features or self.is_gathered
 
     def seed_for(self, sharded: bool, module: nn.Module, x: Tensor) -> None:
         if self.seeds_dropout and module.training:

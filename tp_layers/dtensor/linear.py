@@ -14,7 +14,7 @@ from tp_layers.collectives import replicated
 from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.layer import Layer, layer_of
-from tp_layers.dtensor.parameters import local
+from tp_layers.dtensor.parameters import local, shard_of
 from tp_layers.kernels.comm.rounds import ceil_div
 
 
@@ -27,8 +27,8 @@ def column_forward(module: nn.Linear, input: Tensor) -> Tensor:
         output = _project_by_layout(module, input)
     else:
         (output,) = project([module], input, layer.leading if layer.takes_tokens else None)
-    layer.seed_for(not layer.whole_features, module, output)
-    if layer.whole_features:
+    layer.seed_for(not layer.has_all_features, module, output)
+    if layer.has_all_features:
         output = moves.gather_features(output, layer.group, module.out_features)
         return as_asked(output, layer, Replicate(), output.shape)
     output = audit.mark(output, Kind.FEATURES, layer.blocks)
@@ -52,17 +52,19 @@ def project(
 def _products(
     modules: Sequence[nn.Linear], x: Tensor, plan: Plan, length: int | None
 ) -> Sequence[Tensor]:
-    weights, biases = [local(m.weight) for m in modules], [local(m.bias) for m in modules]
+    weights = [shard_of(module) for module in modules]
+    biases = [shard_of(module, "bias") for module in modules]
     if len(modules) > 1:
         return functional.columns(x, weights, biases, plan, length)
     layer, weight, bias = layer_of(modules[0]), weights[0], biases[0]
     # A fused projection moves whichever is smaller: its output, as in decoding, or its weight.
     rows = math.prod(x.shape[:-1]) if length is None else length * math.prod(x.shape[1:-1])
-    if layer.deal is None or rows < weight.shape[1]:
+    deal = None if layer.is_gathered else layer.deal  # gathering gives the stored order
+    if deal is None or rows < weight.shape[1]:
         output = functional.column(x, weight, bias, plan, length)
-        return [moves.dealt(output, -1, layer.deal)]
-    weight = moves.dealt(weight, 0, layer.deal)
-    bias = None if bias is None else moves.dealt(bias, 0, layer.deal)
+        return [moves.dealt(output, -1, deal)]
+    weight = moves.dealt(weight, 0, deal)
+    bias = None if bias is None else moves.dealt(bias, 0, deal)
     return [functional.column(x, weight, bias, plan, length)]
 
 
@@ -94,9 +96,9 @@ def row_forward(module: nn.Linear, input: Tensor) -> Tensor:
     layer = layer_of(module)
     if isinstance(input, DTensor):
         input = input.redistribute(placements=[Shard(input.dim() - 1)]).to_local()
-    elif layer.whole_features:
+    elif layer.has_all_features:
         input = moves.split_features(input, layer.group)
-    weight, bias, leading = local(module.weight), local(module.bias), layer.leading
+    weight, bias, leading = shard_of(module), local(module.bias), layer.leading
     if input.shape[-1] != weight.shape[1] and layer.name:
         problem = f"it got {input.shape[-1]} features, and this rank's share is {weight.shape[1]}"
         cure = "'rowwise' follows 'colwise', and 'rowwise_split_input' takes all features"

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from tp_layers.dtensor import audit
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.plan import Styles, is_column
-from tp_layers.dtensor.wrapping import Method, wrap, wrap_input
+from tp_layers.dtensor.wrapping import wrap_input
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -54,7 +54,9 @@ def install(adapted: Any, column: bool) -> None:
         return call(real_input(x))
 
     def dropout_forward(call: Callable[[Tensor], Any], module: nn.Module, x: Tensor) -> Any:
-        layer.seed_for(layer.leading is not None if column else not layer.whole_features, module, x)
+        layer.seed_for(
+            layer.leading is not None if column else not layer.has_all_features, module, x
+        )
         return call(x)
 
     if column:
@@ -65,15 +67,26 @@ def install(adapted: Any, column: bool) -> None:
         wrap_input(dropout, dropout_forward)
 
 
-def refuse_late_adapters(model: nn.Module) -> None:
+def adapter_count(model: nn.Module) -> int:
+    return len(getattr(model, "peft_config", ()))
+
+
+def refuse_late_adapters(model: nn.Module, adapters: int) -> None:
     """peft would build them for a model that is not sharded."""
+    if adapter_count(model) > adapters:
+        late = (name for name, p in model.named_parameters() if not isinstance(p, DTensor))
+        reason = "it was added after `parallelize`; call `get_peft_model` first"
+        raise audit.refusal(next(late, "an adapter"), reason)
 
-    def forward(inner: Method, self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if len(getattr(self, "peft_config", ())) > adapters:
-            late = (name for name, p in self.named_parameters() if not isinstance(p, DTensor))
-            reason = "it was added after `parallelize`; call `get_peft_model` first"
-            raise audit.refusal(next(late, "an adapter"), reason)
-        return inner(self, *args, **kwargs)
 
-    adapters = len(getattr(model, "peft_config", ()))
-    wrap(model, forward)
+def initialize(model: nn.Module, adapted: Any) -> None:
+    """As peft does, so that the model starts as the one that it adapts. transformers takes A and
+    B for ordinary layers, and draws both at random."""
+    for adapter in getattr(adapted, "lora_B", ()):
+        method = model.peft_config[adapter].init_lora_weights  # type: ignore[index,union-attr]
+        if method not in (True, False, "gaussian"):
+            raise ValueError(
+                f"init_weights cannot redo LoRA's init_lora_weights={method!r}; call "
+                "`get_peft_model` on the loaded model, or load a saved adapter with the default"
+            )
+        adapted.reset_lora_parameters(adapter, method)

@@ -8,8 +8,8 @@ from torch.distributed.tensor import Shard
 
 from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.layer import layer_of
-from tp_layers.dtensor.parameters import call_with, distribute, local, reset_as_a_whole
-from tp_layers.dtensor.wrapping import Method, wrap
+from tp_layers.dtensor.parameters import call_with, distribute, reset_as_a_whole, shard_of
+from tp_layers.dtensor.wrapping import replace_forward, wrap_method
 from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.lstm import OPTIONS, SequenceParallelLSTM
 
@@ -30,14 +30,14 @@ def shard_lstm(lstm: nn.LSTM, mesh: DeviceMesh, source: int | None) -> None:
         deals[name] = dim, moves.Deal.of([shape[dim] // blocks] * blocks, twin.group, _units)
 
     @audit.unwatched
-    def forward(inner: Method, self: nn.LSTM, input: Any, hx: Any = None) -> Any:
+    def forward(self: nn.LSTM, input: Any, hx: Any = None) -> Any:
         twin.training = self.training
         weights = [
-            (twin, name, moves.dealt(local(getattr(self, name)), dim, deal))
+            (twin, name, moves.dealt(shard_of(self, name), dim, deal))
             for name, (dim, deal) in deals.items()
         ]
-        return call_with(weights, lambda: twin.forward(input, hx))  # type: ignore[arg-type]
+        return call_with(weights, lambda: twin.forward(input, hx))
 
-    wrap(lstm, forward)
-    wrap(lstm, lambda inner, self: None, "flatten_parameters")  # cuDNN never sees these weights
+    replace_forward(lstm, forward)
+    wrap_method(lstm, "flatten_parameters", lambda inner, self: None)  # cuDNN never sees them
     reset_as_a_whole(lstm)

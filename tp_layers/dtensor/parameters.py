@@ -1,14 +1,19 @@
 """Parameters as DTensors, and as the plain tensors that a forward pass computes on."""
 
-from collections.abc import Callable
+import functools
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tp_layers.dtensor.wrapping import Method, wrap
+from tp_layers.dtensor import loading, meshes, whole_values
+from tp_layers.dtensor.successors import current, hand_over, update_optimizer
+from tp_layers.dtensor.wrapping import Method, wrap_method
 
 
 def distribute(
@@ -17,19 +22,45 @@ def distribute(
     """Replaces a parameter by a DTensor of rank `source`'s values. Tied parameters stay tied."""
     if (whole := module._parameters.get(name)) is None:
         return
-    # The note on the old parameter is how the next module that holds it finds the new one.
-    sharded = whole if isinstance(whole, DTensor) else vars(whole).get("_distributed")
-    if sharded is None:
+    whole = current(whole)
+    if not isinstance(whole, DTensor):
         tensor: Any = distribute_tensor(whole.detach(), mesh, [placement], src_data_rank=source)
         if tensor._local_tensor._is_view() and placement.is_shard():
             tensor = tensor.clone()  # or it would keep the whole alive
-        sharded = vars(whole)["_distributed"] = nn.Parameter(tensor, whole.requires_grad)
-    elif (sharded.device_mesh, sharded.placements) != (mesh, (placement,)):
+        setattr(module, name, nn.Parameter(tensor, whole.requires_grad))
+        hand_over(whole, module, name)
+    elif (whole.device_mesh, whole.placements) == (mesh, (placement,)):
+        setattr(module, name, whole)
+    else:
         raise ValueError(
             f"{type(module).__name__}.{name} needs placement {placement}, but it is tied to a "
-            f"parameter with {sharded.placements[0]}, or has been sharded already"
+            f"parameter with {whole.placements[0]}, or has been sharded already"
         )
-    setattr(module, name, sharded)
+    if not layouts_of(module):
+        module.register_load_state_dict_pre_hook(loading.check_module)
+    vars(module)["_tp_layouts"] = layouts_of(module) | {name: (whole.shape, placement)}
+    meshes.add(mesh)
+    whole_values.install()
+    _watch_optimizers()
+
+
+def layouts_of(module: nn.Module) -> dict[str, tuple[torch.Size, Placement]]:
+    """The whole shape and the placement that each of its parameters was given."""
+    return vars(module).get("_tp_layouts", {})
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    checked: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    @torch.compiler.disable
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        update_optimizer(optimizer)
+        if checked.get(optimizer) != id(optimizer.state):  # loading makes a new one
+            loading.check_optimizer(optimizer)
+            checked[optimizer] = id(optimizer.state)
+
+    register_optimizer_step_pre_hook(before_step)
 
 
 def local(parameter: Any) -> Any:
@@ -44,7 +75,22 @@ def local(parameter: Any) -> Any:
     return parameter.to_local()
 
 
-def call_with(values: list[tuple[nn.Module, str, Tensor]], call: Callable[[], Any]) -> Any:
+def shard_of(module: nn.Module, name: str = "weight") -> Any:
+    """`local`, for a parameter that the layer would misread if it were cut another way."""
+    parameter = getattr(module, name)
+    if parameter is None:
+        return None
+    if not isinstance(parameter, DTensor):
+        raise ValueError(
+            f"this sharded {type(module).__name__} was given a whole {name}. Give it a DTensor, "
+            "or assign an nn.Parameter and call the whole model"
+        )
+    if not isinstance(parameter, nn.Parameter):  # computed, as by weight_norm, in any placement
+        parameter = parameter.redistribute(placements=[layouts_of(module)[name][1]])
+    return local(parameter)
+
+
+def call_with(values: Sequence[tuple[nn.Module, str, Tensor]], call: Callable[[], Any]) -> Any:
     """Calls while each (module, name) has another tensor as its parameter."""
     if torch.compiler.is_compiling():
         # Inside a checkpoint the compiler forbids side effects, not seeing that these are undone.
@@ -53,7 +99,7 @@ def call_with(values: list[tuple[nn.Module, str, Tensor]], call: Callable[[], An
     return _call_with(values, call)
 
 
-def _call_with(values: list[tuple[nn.Module, str, Tensor]], call: Callable[[], Any]) -> Any:
+def _call_with(values: Sequence[tuple[nn.Module, str, Tensor]], call: Callable[[], Any]) -> Any:
     before = [module._parameters[name] for module, name, _ in values]
     try:
         for module, name, value in values:
@@ -86,4 +132,4 @@ def reset_as_a_whole(module: nn.Module) -> None:
     def reset_parameters(inner: Method, self: nn.Module) -> None:
         initialize_whole(self, lambda: inner(self))
 
-    wrap(module, reset_parameters, "reset_parameters")
+    wrap_method(module, "reset_parameters", reset_parameters)

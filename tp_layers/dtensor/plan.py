@@ -27,7 +27,8 @@ NAMED: Styles = {
     "embedding_rowwise": FusedRowwiseParallel(),
     ON_HEADS: ON_HEADS,
 }
-_FORMER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+# The plans of transformers 5.0 say this.
+_SYNONYMS = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
 
 
 def parent_of(name: str) -> str:
@@ -69,7 +70,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _style(name: str, style: Any) -> Style:
-    if isinstance(style, str) and (known := NAMED.get(_FORMER_NAMES.get(style, style))):
+    if isinstance(style, str) and (known := NAMED.get(_SYNONYMS.get(style, style))):
         return known
     if type(style) in (ColwiseParallel, RowwiseParallel):
         kind = FusedColwiseParallel if type(style) is ColwiseParallel else FusedRowwiseParallel

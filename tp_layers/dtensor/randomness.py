@@ -28,9 +28,19 @@ def has_dropout(model: nn.Module) -> bool:
 @torch.compiler.disable
 def use_seed(own: bool, rank: int, device: torch.device) -> None:
     """From here on, this rank draws its `own` numbers, or those that all ranks draw."""
+    if (torch.initial_seed() >> _BITS == _OWN) != own:
+        _next_seed(own, rank, device)
+
+
+@torch.compiler.disable
+def start_call(rank: int, device: torch.device) -> str:
+    """A new shared seed, so that what one rank alone has drawn since does not count. Returns it."""
+    _next_seed(False, rank, device)
+    return str(torch.initial_seed())
+
+
+def _next_seed(own: bool, rank: int, device: torch.device) -> None:
     mark, count = divmod(torch.initial_seed(), 1 << _BITS)
-    if (mark == _OWN) == own:
-        return
     if mark == _OWN:
         count -= (rank + 1) * _RANK_STEP
     elif mark != _SHARED:

@@ -26,6 +26,10 @@ def holders(module: nn.Module) -> list[nn.Module]:
     return [module, *(child for child in module.children() if isinstance(child, lists))]
 
 
+def holds_parameters(module: nn.Module) -> bool:
+    return any(list(holder.parameters(recurse=False)) for holder in holders(module))
+
+
 def replicate(
     module: nn.Module, mesh: DeviceMesh, group: Group, sees_shards: Callable[[], bool]
 ) -> None:

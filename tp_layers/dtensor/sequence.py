@@ -5,90 +5,81 @@ keeps a run of them, as [1, its tokens, hidden]. The last block's output is gath
 of tokens suit any length, and unlike slices of dimension 1 they gather without a transpose.
 """
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
-from torch.autograd import Variable
-from torch.utils._pytree import tree_leaves
 
 from tp_layers.collectives import gather_tokens, split_tokens
 from tp_layers.dtensor import audit, randomness
 from tp_layers.dtensor.audit_rules import Kind
-from tp_layers.dtensor.wrapping import Method, wrap, wrap_input
+from tp_layers.dtensor.call import Calls, is_requested
+from tp_layers.dtensor.wrapping import Method, first_parameter, wrap
 from tp_layers.kernels.runtime.group import Group
 
 
 class Region:
-    """What the layers of one list of blocks know about the call that is running."""
+    """One list of blocks. Its state is in the running Call."""
 
-    def __init__(self, name: str, group: Group, seeds_dropout: bool) -> None:
-        self.name, self.group, self.seeds_dropout = name, group, seeds_dropout
-        self.allowed = False  # within a call of the list's owner
-        self.leading: tuple[int, ...] | None = None  # (batch, sequence), if the tokens are sharded
-        self.unfinished = False
+    def __init__(self, name: str, calls: Calls, group: Group, seeds_dropout: bool) -> None:
+        self.name = name
+        self.calls = calls
+        self.group = group
+        self.seeds_dropout = seeds_dropout
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # as the layers that refer to it are
+
+    @property
+    def leading(self) -> tuple[int, ...] | None:
+        """(batch, sequence), while the tokens are sharded."""
+        call = self.calls.current
+        return None if call is None else call.leading.get(self.name)
 
     def as_shard(self, rows: Tensor) -> Tensor:
         assert self.leading is not None
         ones = (1,) * (len(self.leading) - 1)
         return audit.mark(rows.view(*ones, *rows.shape), Kind.TOKENS)
 
-    def install(self, owner: nn.Module, blocks: list[nn.Module]) -> None:
-        wrap_input(blocks[0], self._first_block)
-        wrap_input(blocks[-1], self._last_block)
-        wrap(owner, self._owner)
+    def install(self, blocks: list[nn.Module]) -> None:
+        """With hooks, since these stay outside transformers' checkpoint of a block's `forward`."""
+        split = functools.partial(self._before_first, first_parameter(blocks[0]))
+        blocks[0].register_forward_pre_hook(split, with_kwargs=True)
+        blocks[-1].register_forward_hook(self._after_last, prepend=True)
+        # The compiler would reuse a middle block's graph for these two, unless more than their
+        # hooks sets them apart.
+        for block in (blocks[0], blocks[-1]):
+            wrap(block, lambda inner, /, *args, **kwargs: inner(*args, **kwargs))
 
-    def _first_block(self, call: Callable[[Tensor], Any], block: nn.Module, x: Tensor) -> Any:
+    def _before_first(self, name: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        call = self.calls.current
+        x = args[0] if args else kwargs.get(name)
+        if call is None or self.name not in call.leading or not isinstance(x, Tensor):
+            return None
         # A decoding step has too few tokens to pay for two collectives in place of one.
-        if not self.allowed or x.dim() < 2 or x.shape[-2] == 1:
-            return call(x)
+        if x.dim() < 2 or x.shape[-2] == 1:
+            return None
         if self.leading is not None and self.leading != tuple(x.shape[:-1]):
-            raise self._refusal("one forward pass runs it on inputs of two shapes")
-        self.leading, self.unfinished = tuple(x.shape[:-1]), True
+            raise self.refusal("one forward pass runs it on inputs of two shapes")
+        call.leading[self.name] = tuple(x.shape[:-1])
+        call.unfinished[self.name] = True
         self._seed(True, block, x)
-        return call(self._split(x))
+        if args:
+            return (self._split(x), *args[1:]), kwargs
+        return args, {**kwargs, name: self._split(x)}
 
-    def _last_block(self, call: Callable[[Tensor], Any], block: nn.Module, x: Tensor) -> Any:
-        output = call(x)
-        if self.leading is None or not self.unfinished:
-            return output
+    def _after_last(self, block: nn.Module, args: Any, output: Any) -> Any:
+        call = self.calls.current
+        if call is None or not call.unfinished.get(self.name):
+            return None
         if not isinstance(output, Tensor | tuple):
-            raise self._refusal(f"its blocks return a {type(output).__name__}")
-        self._seed(False, block, x)
-        self.unfinished = False
-        if isinstance(output, Tensor):
-            return self._gather(output)
-        return self._gather(output[0]), *output[1:]
-
-    def _owner(self, inner: Method, owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self.allowed, self.leading = not _wants_hidden_states(owner, kwargs), None
-        self.unfinished = False
-        try:
-            output = inner(owner, *args, **kwargs)
-            if self.unfinished:
-                raise self._refusal("this forward pass skipped its last block")
-            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-                self._restore_in_backward(output)
-            return output
-        finally:
-            self._reset()
-
-    def _restore_in_backward(self, output: Any) -> None:
-        """Activation checkpointing runs blocks again, perhaps after calls with other lengths."""
-        allowed, leading = self.allowed, self.leading
-
-        def restore(grad: Tensor) -> None:
-            self.allowed, self.leading, self.unfinished = allowed, leading, leading is not None
-            Variable._execution_engine.queue_callback(self._reset)
-
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(restore)
-
-    def _reset(self) -> None:
-        self.allowed, self.leading, self.unfinished = False, None, False
+            raise self.refusal(f"its blocks return a {type(output).__name__}")
+        call.unfinished[self.name] = False
+        shard = output if isinstance(output, Tensor) else output[0]
+        self._seed(False, block, shard)
+        whole = self._gather(shard)
+        return whole if isinstance(output, Tensor) else (whole, *output[1:])
 
     @audit.unwatched
     def _split(self, whole: Tensor) -> Tensor:
@@ -104,11 +95,24 @@ class Region:
         if self.seeds_dropout and block.training:
             randomness.use_seed(own, self.group.rank, x.device)
 
-    def _refusal(self, reason: str) -> ValueError:
+    def refusal(self, reason: str) -> ValueError:
         return audit.refusal(self.name, f"{reason}; pass sequence_parallel=False")
 
 
-def _wants_hidden_states(owner: nn.Module, kwargs: dict[str, Any]) -> bool:
-    """transformers then returns every block's output, so they must be whole."""
-    default = getattr(getattr(owner, "config", None), "output_hidden_states", False)
-    return bool(kwargs.get("output_hidden_states") or default)
+def open_in(owner: nn.Module, regions: list[Region], calls: Calls) -> None:
+    """Each call of the module that runs these lists of blocks may shard their tokens."""
+
+    def forward(inner: Method, self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        outer = calls.current
+        assert outer is not None
+        # transformers' hidden states are every block's output, so they must be whole.
+        if outer.whole_tokens or is_requested("output_hidden_states", self, kwargs):
+            return inner(self, *args, **kwargs)
+        call = outer.part([region.name for region in regions])
+        output = calls.run(call, lambda: inner(self, *args, **kwargs))
+        for region in regions:
+            if call.unfinished.get(region.name):
+                raise region.refusal("this forward pass skipped its last block")
+        return output
+
+    wrap(owner, forward)

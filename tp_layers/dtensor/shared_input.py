@@ -17,7 +17,6 @@ from tp_layers.dtensor import audit
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.linear import project
-from tp_layers.dtensor.sequence import Region
 from tp_layers.dtensor.wrapping import wrap_input
 
 
@@ -28,7 +27,7 @@ class SharedInput:
         self.version = None if leading is not None else _version(source)
 
     def projection(self, module: nn.Linear, carrier: Tensor) -> Tensor:
-        output = self.outputs.pop(layer_of(module).name, None)
+        output = self.outputs.pop(layer_of(module).projection, None)
         if self.leading is not None:
             return project([module], self.source, self.leading)[0] if output is None else output
         if output is None or self.version != _version(carrier):  # changed in place since
@@ -44,10 +43,17 @@ def _version(x: Tensor) -> int:
     return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
-def share_input(parent: nn.Module, columns: list[str], region: Region | None) -> None:
+def share_input(parent: nn.Module, columns: list[str]) -> None:
+    for name in columns:
+        column = getattr(parent, name)
+        layer = layer_of(getattr(column, "base_layer", column))
+        layer.projection = name  # not the full name, so that all blocks compile to one graph
+
     @audit.unwatched
     def prepare(parent: nn.Module, x: Tensor) -> Tensor:
-        leading = None if region is None else region.leading
+        leading = layer.leading
+        if layer.is_gathered or getattr(x, "shared_input", None) is not None:
+            return x  # a hook may change a projection's input or its weight
         if leading is None and not (torch.is_grad_enabled() and x.requires_grad):
             return x  # no collective to share
         children = [getattr(parent, name) for name in columns]
@@ -57,7 +63,7 @@ def share_input(parent: nn.Module, columns: list[str], region: Region | None) ->
         shared = SharedInput(x, leading)
         if len(linears) > 1:
             for linear, output in zip(linears, project(linears, x, leading), strict=True):
-                shared.outputs[layer_of(linear).name] = output
+                shared.outputs[layer_of(linear).projection] = output
         if leading is None:
             return shared.carried_by(x.view_as(x))
         stand_in = x.new_full((), torch.nan).expand(*leading, x.shape[-1])

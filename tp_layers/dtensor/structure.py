@@ -52,6 +52,31 @@ def block_lists(model: nn.Module, styles: Styles, parents: dict[str, list[str]])
     return [a for a in found if not any(b is not a and is_within(b.name, a.name) for b in found)]
 
 
+def units(model: nn.Module, styles: Styles) -> list[str]:
+    """The attentions and MLPs: for each Column that leaves its features sharded, the nearest module
+    that also holds a Row to take them. Outer ones come first."""
+    linears = {
+        name: style for name, style in styles.items() if _is_linear(model.get_submodule(name))
+    }
+    sharded = {name: s for name, s in linears.items() if not getattr(s, "whole_features", True)}
+    with_rows = {at for name, style in sharded.items() if is_row(style) for at in ancestors(name)}
+    found = {
+        next((at for at in ancestors(name) if at in with_rows), "")
+        for name, style in sharded.items()
+        if is_column(style)
+    }
+    return sorted(found)
+
+
+def ancestors(name: str) -> list[str]:
+    """From the parent to the model itself."""
+    found = []
+    while name:
+        name = parent_of(name)
+        found.append(name)
+    return found
+
+
 def is_within(name: str, ancestor: str) -> bool:
     return not ancestor or name.startswith(f"{ancestor}.")
 

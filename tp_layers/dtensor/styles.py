@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from types import MethodType
 from typing import Self
 
 from torch import nn
@@ -14,7 +13,7 @@ from tp_layers.dtensor import grad_scaler, linear, moves, vocabulary
 from tp_layers.dtensor.layer import Layer
 from tp_layers.dtensor.lstm import shard_lstm
 from tp_layers.dtensor.parameters import distribute, reset_as_a_whole
-from tp_layers.dtensor.wrapping import wrap_input
+from tp_layers.dtensor.wrapping import replace_forward
 from tp_layers.groups import group_of
 from tp_layers.kernels.settings import checked_codec
 
@@ -39,6 +38,11 @@ class _FusedStyle(ParallelStyle):
         return style
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        """What `parallelize_module` calls."""
+        self.apply(module, device_mesh)
+        return module
+
+    def apply(self, module: nn.Module, device_mesh: DeviceMesh) -> Layer:
         if reason := self.why_not(module, device_mesh.size()):
             raise ValueError(f"{type(self).__name__} cannot shard {module}: {reason}")
         grad_scaler.check_all_shards()
@@ -46,7 +50,7 @@ class _FusedStyle(ParallelStyle):
         group = group_of(device_mesh, compress=self.compress)
         layer = vars(module)["_tp_layer"] = Layer(device_mesh, group, *options)
         self.shard(module, layer)
-        return module
+        return layer
 
 
 class FusedColwiseParallel(_FusedStyle):
@@ -104,7 +108,7 @@ class FusedColwiseParallel(_FusedStyle):
             layer.deal = moves.Deal.of(sizes, layer.group)
         for name in ("weight", "bias"):
             distribute(module, name, layer.mesh, Shard(0), self.src_data_rank)
-        vars(module)["forward"] = MethodType(linear.column_forward, module)
+        replace_forward(module, linear.column_forward)
         reset_as_a_whole(module)
 
 
@@ -141,11 +145,11 @@ class FusedRowwiseParallel(_FusedStyle):
     def shard(self, module: nn.Module, layer: Layer) -> None:
         if isinstance(module, nn.Embedding):
             distribute(module, "weight", layer.mesh, Shard(0), self.src_data_rank)
-            wrap_input(module, vocabulary.embedding_forward)
+            replace_forward(module, vocabulary.embedding_forward)
         else:
             distribute(module, "weight", layer.mesh, Shard(1), self.src_data_rank)
             distribute(module, "bias", layer.mesh, Replicate(), self.src_data_rank)
-            vars(module)["forward"] = MethodType(linear.row_forward, module)
+            replace_forward(module, linear.row_forward)
         reset_as_a_whole(module)
 
 

@@ -1,6 +1,5 @@
 """The embedding and the cross-entropy, with each rank holding a range of the vocabulary."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from tp_layers.collectives import gather_tokens, summed
 from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.linear import reduced
-from tp_layers.dtensor.parameters import call_with, local
+from tp_layers.dtensor.parameters import call_with, shard_of
+from tp_layers.dtensor.wrapping import original_class
 from tp_layers.kernels.runtime.group import Group
 
 
@@ -21,7 +21,9 @@ def why_not_by_vocabulary(embedding: nn.Embedding) -> str | None:
     # transformers' scaled embeddings only multiply the rows. Other subclasses may read the ids.
     kind = type(embedding)
     is_known = kind.forward is nn.Embedding.forward or kind.__name__.endswith("ScaledWordEmbedding")
-    if not is_known or [name for name, _ in embedding.named_parameters()] != ["weight"]:
+    if not is_known or "forward" in vars(embedding):
+        return f"{kind.__name__} has a forward of its own"
+    if [name for name, _ in embedding.named_parameters()] != ["weight"]:
         return f"{kind.__name__} does more than look up rows"
     return None
 
@@ -35,17 +37,17 @@ def _own_ids(ids: Tensor, total: int, group: Group) -> tuple[Tensor, Tensor]:
 
 
 @audit.unwatched
-def embedding_forward(
-    call: Callable[[Tensor], Tensor], module: nn.Embedding, ids: Tensor
-) -> Tensor:
+def embedding_forward(module: nn.Embedding, input: Tensor) -> Tensor:
     layer, padding = layer_of(module), module.padding_idx
-    ids = ids.full_tensor() if isinstance(ids, DTensor) else ids
+    look_up = original_class(module).forward
+    ids = input.full_tensor() if isinstance(input, DTensor) else input
     indices, own = _own_ids(ids, module.num_embeddings, layer.group)
     start, length = moves.chunk(module.num_embeddings, layer.group.rank, layer.group.size)
     try:
         if padding is not None:
             module.padding_idx = padding - start if start <= padding < start + length else None
-        rows = call_with([(module, "weight", local(module.weight))], lambda: call(indices))
+        shard = [(module, "weight", shard_of(module))]
+        rows = call_with(shard, lambda: look_up(module, indices))
     finally:
         module.padding_idx = padding
     scatter = layer.sequence_dim is not None

@@ -110,8 +110,6 @@ def test_the_loss_takes_transformers_options_and_leaves_the_logits_sharded():
     got, wanted = (model(**inputs, output_hidden_states=True) for model in (ours, whole))
     torch.testing.assert_close(got.hidden_states, wanted.hidden_states, **CLOSE)
     same_step(whole.eval(), ours.eval(), inputs)
-    with pytest.raises(ValueError, match="output_attentions needs all heads"):
-        ours(**inputs, output_attentions=True)
     for name in inputs:
         with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
             ours.train()(**inputs | {name: torch.full((2, 7), 37)})

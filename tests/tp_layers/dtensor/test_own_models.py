@@ -1,6 +1,7 @@
 """`parallelize` with a user's plan, and the styles in torch's `parallelize_module`."""
 
 import copy
+import math
 import os
 import subprocess
 import sys
@@ -50,6 +51,7 @@ class Mlp(nn.Module):
     def forward(self, x):
         gate, up = self.up(x).chunk(2, dim=-1)
         gate = gate.softmax(-1) if self.quirk == "mixes features" else F.silu(gate)
+        gate = gate * gate.shape[-1] ** -0.5 if self.quirk == "counts features" else gate
         return self.down(gate * up if self.scale is None else gate * up * self.scale)
 
 
@@ -62,6 +64,7 @@ class Block(nn.Module):
     def forward(self, x):
         x = x + self.attention(self.norm1(x))
         x = x + x.roll(1, 1) if self.quirk == "mixes tokens" else x
+        x = x / x.size(1) if self.quirk == "counts tokens" else x
         return x + self.mlp(self.norm2(x))
 
 
@@ -183,6 +186,8 @@ def test_blocks_that_hold_their_linears_and_modules_outside_the_plan():
         ("mixes tokens", {}, "blocks.0: `roll` may mix tokens", True),
         ("reads its input", {}, "blocks.0.attention: `tanh` reads values", True),
         ("mixes features", {}, "blocks.0.mlp: `softmax` may mix features", False),
+        ("counts tokens", {}, "blocks.0: `div` computes with the size", True),
+        ("counts features", {}, "blocks.0.mlp: `pow` computes with the size", False),
         ("fixed heads", {}, "blocks.0.attention: `view` must give -1", False),
         ("shared scale", {}, "blocks.0.mlp: `mul` needs the whole gradient", False),
         (None, {"blocks.*.mlp.up": "colwise"}, "blocks.0.mlp: `chunk` cuts a fused", False),
@@ -202,6 +207,71 @@ def test_code_that_is_wrong_on_shards_is_refused_by_name(quirk, change, message,
     else:
         with pytest.raises(ValueError, match=f"cannot shard {message}"):
             ours(tokens())
+
+
+def alibi(slopes):
+    distance = torch.arange(7.0)[:, None] - torch.arange(7.0)
+    return -(2 ** -slopes.double())[:, None, None] * distance.abs()
+
+
+def on_heads(self, q, k, v):
+    """q, k and v are [batch, heads, length, 2], with 6 heads in all."""
+    batch, heads, length, _ = q.shape
+    first = dist.get_rank() * heads if heads < 6 else 0
+    scores = q @ k.mT
+    match self.quirk:
+        case "arange":
+            scores = scores + alibi(torch.arange(1, heads + 1))
+        case "list":
+            bias = alibi(torch.tensor([float(n) for n in range(heads)]))
+            return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+        case "merged with the batch":
+            bias = alibi(torch.tensor([*range(heads)] * batch))
+            scores = torch.baddbmm(bias, q.flatten(0, 1), k.flatten(0, 1).mT).view_as(scores)
+        case "einsum":
+            scores = torch.einsum("bhqk,h->bhqk", scores, torch.tensor([*range(heads)]).double())
+        case "scale":
+            scores = scores / math.sqrt(q.size(1) * 2)
+        case "mean":
+            scores = scores - scores.permute(0, 2, 3, 1).mean(-1)[:, None]
+        case "half":
+            v = torch.cat([v[:, : heads // 2 + 1], v[:, heads // 2 + 1 :].roll(1, 2)], 1)
+        case "kept":
+            self.scores = scores
+        case "sound":
+            mask = torch.ones(batch, 1, length, length).cumsum(0).repeat(1, heads, 1, 1)
+            scores = scores * mask * (heads // k.shape[1]) / math.sqrt(q.shape[-1])
+            scores = scores + alibi(torch.arange(6.0)[first : first + heads])
+            scores = scores.reshape(batch * heads, length, -1).view(batch, heads, length, -1)
+    return scores.softmax(-1) @ v
+
+
+class HeadCounter(Attention):
+    def forward(self, x):
+        q, k, v = (w(x).view(3, 7, -1, 2).transpose(1, 2) for w in (self.wq, self.wk, self.wv))
+        return self.wo(on_heads(self, q, k, v).transpose(1, 2).flatten(2))
+
+
+@on_ranks(2)
+def test_attention_that_counts_or_mixes_its_heads_is_refused_and_the_cure_works():
+    torch.manual_seed(0)
+    x = torch.randn(3, 7, 12).double()
+    plan = {"w[qkv]": "colwise", "wo": "rowwise"}
+    cure = {"w[qkv]": "colwise_gather_output", "wo": "rowwise_split_input"}
+    for quirk, message in {
+        "arange": "`arange` computes with the size",
+        "list": "`scaled_dot_product_attention` takes the same values on every rank",
+        "merged with the batch": "`baddbmm` takes the same values on every rank",
+        "einsum": "`einsum` takes the same values on every rank",
+        "scale": "`float` computes with the size",
+        "mean": "`mean` mixes heads",
+        "half": "`getitem` picks some of the heads",
+        "kept": "it keeps `scores`",
+    }.items():
+        with pytest.raises(ValueError, match=f"{message}.* use 'colwise_gather_output' before"):
+            parallelize(HeadCounter(quirk).double(), plan=plan)(x)
+        agree(*twins(HeadCounter(quirk).double(), plan=cure), x)
+    agree(*twins(HeadCounter("sound").double(), plan=plan), x)
 
 
 @on_ranks(2)
@@ -229,11 +299,11 @@ def test_bad_plans_change_nothing():
 
 
 @on_ranks(2, 3)
-def test_an_lstm_keeps_nn_lstms_class_and_gate_order():
+def test_an_lstm_stays_an_nn_lstm_in_its_gate_order():
     torch.manual_seed(0)
     lstm = nn.LSTM(3, 7, 2, batch_first=True, bidirectional=True, proj_size=4, dtype=torch.float64)
     whole, ours = twins(lstm)
-    assert type(ours) is nn.LSTM and ours.weight_hh_l0.placements == (Shard(0),)
+    assert isinstance(ours, nn.LSTM) and ours.weight_hh_l0.placements == (Shard(0),)
     x, state = (
         torch.randn(2, 5, 3).double(),
         (torch.randn(4, 2, 4).double(), torch.randn(4, 2, 7).double()),
@@ -316,3 +386,29 @@ def test_compiled_blocks_with_dropout_inside_checkpoints_equal_eager_ones():
         (y := model(x)).sin().sum().backward()
         results.append((y, grads(model)))
     torch.testing.assert_close(*results)
+
+
+class Wrapper(nn.Sequential):
+    def forward(self, x):
+        return self[0](x)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@on_ranks(2)
+def test_compiled_blocks_share_their_graphs(wrapped):
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    whole, graphs = Model(), []
+    whole.blocks = shaken(nn.ModuleList(Block(None) for _ in range(6)).double())
+    whole, ours = twins(whole, plan=PLAN)
+    agree(whole, ours, tokens())
+    for index, block in enumerate(ours.blocks):
+        if wrapped:  # the compiler then traces the block's hooks, and does not guard their absence
+            ours.blocks[index] = block = Wrapper(block)
+        block.compile(backend=count, fullgraph=True)
+    for _ in range(2):  # a changed model's first call is audited, and so runs eagerly
+        torch.testing.assert_close(ours(tokens()), whole(tokens()))
+    assert 0 < len(graphs) <= 4

@@ -20,7 +20,18 @@ import tp_layers
 from tp_layers import parallelize
 
 from ranks import on_ranks
-from unsharded import CLOSE, batch, config_of, decoder, grads, same_step, shaken, twins, weights
+from unsharded import (
+    CLOSE,
+    batch,
+    config_of,
+    decoder,
+    grads,
+    same_step,
+    shaken,
+    twins,
+    weights,
+    with_lora,
+)
 
 
 def adamw(model, **options):
@@ -119,6 +130,8 @@ def test_fsdp_on_a_2d_mesh(tmp_path):
     ours.gradient_checkpointing_enable()
     for module in (*ours.model.layers, ours):
         fully_shard(module, mesh=grid["dp"])
+    with pytest.raises(tp_layers.kernels.RankMismatchError, match="different batches"):
+        parallelize(decoder(), grid["tp"])(**batch(seed=dist.get_rank()))
     for step in range(2):  # the second adds to the first's gradients
         batches = [batch(length=5 + rank, seed=step + rank) for rank in range(2)]
         (sum(whole(**inputs).loss for inputs in batches) / 2).backward()
@@ -126,6 +139,8 @@ def test_fsdp_on_a_2d_mesh(tmp_path):
     norms = [nn.utils.clip_grad_norm_(model.parameters(), 0.5).item() for model in (ours, whole)]
     torch.testing.assert_close(*norms, **CLOSE)
     torch.testing.assert_close(grads(ours), grads(whole), **CLOSE)
+    norms = [[p.grad.norm().item() for p in model.parameters()] for model in (ours, whole)]
+    torch.testing.assert_close(*norms, **CLOSE)
     ours.save_pretrained(tmp_path)
     torch.testing.assert_close(weights(type(whole).from_pretrained(tmp_path)), weights(whole))
 
@@ -175,13 +190,6 @@ def test_compile(by_block):
     for module in ours.model.layers if by_block else [ours]:
         module.compile(fullgraph=True, backend="aot_eager")
     assert same_step(whole, ours, batch(2, 14)).keys() == eager.keys()
-
-
-def with_lora(model, **options):
-    import peft
-
-    config = peft.LoraConfig(**{"r": 3, "target_modules": "all-linear"} | options)
-    return peft.get_peft_model(model, config)
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
@@ -257,6 +265,7 @@ def test_dropout_differs_on_shards_agrees_on_replicas_and_is_replayed(sequence_p
     def keep(name, module, args, output):
         masks.setdefault(name, []).append(output.detach() == 0)
 
+    keep.__module__ = "tp_layers.tests"  # or the call would keep its activations whole for it
     block.resid_mlp_dropout.register_forward_hook(functools.partial(keep, "tokens"))
     block.mlp.down_proj.lora_dropout.default.register_forward_hook(
         functools.partial(keep, "features")

@@ -1,0 +1,94 @@
+"""Sharding the modules and parameters that were put into a model after `parallelize`.
+
+`set_output_embeddings`, `tie_weights` or an assignment bring in whole tensors. They are found at
+the model's next call, and an optimizer that was built in between follows them (`successors.py`).
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from tp_layers.dtensor import lora, replicas
+from tp_layers.dtensor.audit import refusal
+from tp_layers.dtensor.call import Calls
+from tp_layers.dtensor.parameters import distribute, layouts_of
+from tp_layers.dtensor.plan import NAMED, Style, Styles, parent_of
+from tp_layers.dtensor.styles import FusedColwiseParallel
+from tp_layers.dtensor.successors import current
+from tp_layers.dtensor.survey import Place, is_newcomer, place_inside, place_of, set_place
+from tp_layers.groups import group_of
+from tp_layers.kernels.errors import warn_once
+from tp_layers.module import ShardedModule
+
+
+class Newcomers:
+    def __init__(
+        self, model: nn.Module, styles: Styles, mesh: DeviceMesh, calls: Calls, seeds_dropout: bool
+    ) -> None:
+        # Layers that take and give whole tensors, such as the head. Their successors are sharded.
+        self.styles = {
+            name: style for name, style in styles.items() if _stands_alone(model, name, style)
+        }
+        self.mesh = mesh
+        self.calls = calls
+        self.seeds_dropout = seeds_dropout
+        self.adapters = lora.adapter_count(model)
+
+    @torch.compiler.disable(reason="the model has new parameters; call it once before compiling it")
+    def adopt(self, model: nn.Module, prefix: str) -> None:
+        """All ranks call this together, and start from the first one's values."""
+        lora.refuse_late_adapters(model, self.adapters)
+        modules = dict(model.named_modules(prefix=prefix))
+        read_by_parents = {held for m in modules.values() for held in replicas.holders(m)[1:]}
+        with torch.inference_mode(False):
+            for name, module in modules.items():
+                if layouts_of(module):
+                    self._shard_new_parameters(name, module)
+            for name, module in modules.items():
+                is_new = not layouts_of(module) and any(map(is_newcomer, replicas.holders(module)))
+                if is_new and module not in read_by_parents:
+                    parent = modules.get(parent_of(name), module)
+                    self._shard_new_module(name, module, parent)
+
+    def _shard_new_parameters(self, name: str, module: nn.Module) -> None:
+        layouts = layouts_of(module)
+        is_replica = not hasattr(module, "_tp_layer")
+        for short, parameter in module._parameters.items():
+            if parameter is None or isinstance(parameter, DTensor):
+                continue
+            shape, placement = layouts.get(short, (None, Replicate()))
+            if parameter.shape != shape and not is_replica:
+                problem = f"it was assigned after `parallelize`, with shape {list(parameter.shape)}"
+                cure = "change the model's shapes before `parallelize`, or replace the whole layer"
+                raise refusal(f"{name}.{short}", f"{problem}; {cure}")
+            distribute(module, short, self.mesh, placement)
+
+    def _shard_new_module(self, name: str, module: nn.Module, parent: nn.Module) -> None:
+        if isinstance(module, ShardedModule):
+            raise refusal(name, "it is sharded already; put in torch's own module")
+        style: Any = self.styles.get(name)
+        weight = current(module._parameters.get("weight"))
+        if isinstance(weight, DTensor) and not weight.placements[0].is_replicate():  # it is tied
+            is_table = isinstance(module, nn.Embedding)
+            style = NAMED["embedding_rowwise" if is_table else "colwise_gather_output"]
+        if style is not None and not style.why_not(module, self.mesh.size()):
+            layer = style.apply(module, self.mesh)
+            layer.name = name
+            layer.calls = self.calls
+            layer.seeds_dropout = self.seeds_dropout
+            set_place(module, Place())
+            return
+        replicas.replicate(module, self.mesh, group_of(self.mesh), lambda: False)
+        if place_inside(parent, place_of(parent) or Place()) != Place():
+            warn_once(f"{name} was put in after `parallelize`, so the layers around it are slower")
+
+
+def _stands_alone(model: nn.Module, name: str, style: Style) -> bool:
+    module = model.get_submodule(name)
+    if place_of(module) != Place():
+        return False
+    is_gathered = isinstance(style, FusedColwiseParallel) and style.whole_features
+    return is_gathered or isinstance(module, nn.Embedding | nn.LSTM)

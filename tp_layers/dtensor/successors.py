@@ -1,0 +1,82 @@
+"""Parameters that were replaced by DTensors, and whatever still holds them.
+
+A tensor cannot become a DTensor in place. So the old object stays behind as a stand-in, which
+hands every operation on to its successor. A list of parameters from before `parallelize` then
+still clips the right gradients, and an optimizer swaps in the successors at its next step.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map
+
+
+class Replaced(nn.Parameter):
+    _home: tuple[nn.Module, str]  # where its successor is, even once FSDP has replaced that too
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(current, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return current(self).__deepcopy__(memo)
+
+
+def current(value: Any) -> Any:
+    """The successor of a replaced parameter. Anything else is returned as it is."""
+    if not isinstance(value, Replaced):
+        return value
+    module, name = value._home
+    return module._parameters[name]
+
+
+def hand_over(old: nn.Parameter, module: nn.Module, name: str) -> None:
+    """The module's DTensor takes over the gradient, hooks and attributes of `old`."""
+    new: Any = module._parameters[name]
+    if old.grad is not None:
+        new.grad = sharded_like(new, old.grad)
+    for hook in (old._backward_hooks or {}).values():
+        new.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
+    vars(new).update(vars(old))
+    old.grad = None
+    old.data = old.new_empty(0)  # frees the whole
+    old.__class__ = Replaced
+    vars(old)["_home"] = module, name
+
+
+def sharded_like(parameter: DTensor, whole: Tensor) -> Tensor:
+    """This rank's part of its own `whole`."""
+    layout = parameter.device_mesh, parameter.placements
+    return distribute_tensor(whole.detach(), *layout, src_data_rank=None).clone()
+
+
+def update_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """Swaps in the successors, and shards the state that it has for them."""
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            if isinstance(old, Replaced):
+                new = current(old)
+                if old in optimizer.state:
+                    optimizer.state[new] = _sharded_state(optimizer, old, new)
+                    del optimizer.state[old]
+                group["params"][index] = new
+
+
+def _sharded_state(optimizer: torch.optim.Optimizer, old: Replaced, new: DTensor) -> dict[str, Any]:
+    state = dict(optimizer.state[old])
+    for key, value in state.items():
+        if not isinstance(value, Tensor) or isinstance(value, DTensor) or key == "step":
+            continue
+        if value.shape == new.shape:
+            state[key] = sharded_like(new, value)
+        elif value.dim() > 0:
+            raise ValueError(
+                f"this {type(optimizer).__name__} took steps before `parallelize`, and its {key!r} "
+                "cannot be sharded as its parameter is. Build the optimizer after `parallelize`"
+            )
+    return state

@@ -1,0 +1,119 @@
+"""Finding code that the plan does not know, and that would be given shards.
+
+A hook, or a module that was put in later, is written for the unsharded model. So where there is
+one, the call keeps its activations whole.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from tp_layers.dtensor.wrapping import has_foreign_wrapper
+
+# These hooks do not look at values, or only in calls that keep them whole anyway.
+_HARMLESS = (
+    "tp_layers.",
+    "torch.distributed.",
+    "torch.utils.module_tracker",
+    "transformers.utils.output_capturing",
+)
+
+
+class Place(NamedTuple):
+    """What is sharded where a module is called."""
+
+    tokens: bool = False
+    unit: str | None = None  # the attention or MLP whose features are
+    is_new: bool = False  # it has parameters, and `parallelize` has not seen it
+
+
+class Findings(NamedTuple):
+    whole_tokens: bool
+    gathered: tuple[str, ...]
+    classes: int  # a hash of the modules' classes
+    has_newcomers: bool
+
+
+def place_of(module: nn.Module) -> Place | None:
+    return vars(module).get("_tp_place")
+
+
+def set_place(module: nn.Module, place: Place) -> None:
+    vars(module)["_tp_place"] = place
+
+
+def mark_unit(module: nn.Module, name: str) -> None:
+    vars(module)["_tp_unit"] = name
+
+
+def place_inside(module: nn.Module, place: Place) -> Place:
+    """For the children that are put into a module later."""
+    return Place(place.tokens, vars(module).get("_tp_unit", place.unit))
+
+
+def survey(model: nn.Module, gather_all: bool = False) -> Findings:
+    everywhere = gather_all or _has_global_hooks()
+    needs_whole: list[Place] = []
+    classes = []
+    newcomers = []
+
+    def visit(module: nn.Module, outer: Place) -> None:
+        children = [child for child in module._modules.values() if child is not None]
+        place = place_of(module)
+        if place is None:  # such as a checkpoint wrapper around a block
+            tokens = outer.tokens or any((place_of(child) or outer).tokens for child in children)
+            place = Place(tokens, outer.unit, any(True for _ in module.parameters(False)))
+        classes.append(type(module))
+        if is_newcomer(module):
+            newcomers.append(module)
+        is_sharded = place.tokens or place.unit is not None
+        if is_sharded and (everywhere or place.is_new or _is_observed(module)):
+            needs_whole.append(place)
+        for child in children:
+            visit(child, place_inside(module, place))
+
+    visit(model, Place())
+    units = {place.unit for place in needs_whole if place.unit is not None}
+    return Findings(bool(needs_whole), tuple(sorted(units)), hash(tuple(classes)), bool(newcomers))
+
+
+def is_newcomer(module: nn.Module) -> bool:
+    """Whether it has a whole parameter, or is a new layer that was tied to a sharded one."""
+    for parameter in module._parameters.values():
+        if issubclass(type(parameter), nn.Parameter):  # isinstance would accept our DTensors
+            return True
+    return "_tp_layouts" not in vars(module) and isinstance(module, nn.Linear | nn.Embedding)
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether others' code sees what goes into the module and comes out of it."""
+    return _has_global_hooks() or _is_observed(module)
+
+
+def _is_observed(module: nn.Module) -> bool:
+    return has_foreign_wrapper(module) or _any_foreign(
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+
+
+def _has_global_hooks() -> bool:
+    return _any_foreign(
+        nn.modules.module._global_forward_pre_hooks,
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_backward_pre_hooks,
+        nn.modules.module._global_backward_hooks,
+    )
+
+
+def _any_foreign(*tables: dict[int, Any]) -> bool:
+    return any(tables) and any(_is_foreign(hook) for table in tables for hook in table.values())
+
+
+def _is_foreign(hook: Any) -> bool:
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS)
