@@ -8,7 +8,11 @@ class CommunicationError(RuntimeError):
 
 
 class ConnectionLostError(CommunicationError):
-    """The group's own transport has lost a peer."""
+    """A peer has gone without a word."""
+
+
+class PeerFailedError(CommunicationError):
+    """A peer raised an exception in the middle of a call, and has said so."""
 
 
 class RankMismatchError(CommunicationError):
@@ -30,6 +34,10 @@ class FallbackWarning(UserWarning):
 def mismatch(calls: dict[int, str]) -> RankMismatchError:
     sides = "".join(f"\n  rank {rank}: {call}" for rank, call in sorted(calls.items()))
     return RankMismatchError(f"the ranks disagree about this call:{sides}")
+
+
+def lost(op: str, who: str, cause: object) -> ConnectionLostError:
+    return ConnectionLostError(f"{op}: lost the connection to {who} ({cause})")
 
 
 def timed_out(op: str, who: str, seconds: float) -> CommunicationError:

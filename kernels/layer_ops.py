@@ -6,19 +6,19 @@ the weight gradient, to which they add if `accumulate` is set. `features` is the
 weight's sharded dimension, or 0 if it is unknown; it only tells layers apart when tuning.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 from torch import Size, Tensor
 
-from tp_layers.kernels.backends.pieces import rows_like
+from tp_layers.kernels.backends.base import Backend
+from tp_layers.kernels.backends.pieces import adding_wgrad
 from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.kernels.custom_op import custom_op
 from tp_layers.kernels.ops import matmul_flops
-from tp_layers.kernels.runtime.communicator import Work
-from tp_layers.kernels.runtime.group import Group, group_named
+from tp_layers.kernels.runtime.group import group_named
 
 
 def _like_column_forward(
@@ -51,14 +51,16 @@ def column_forward(
     group: str,
 ) -> list[Tensor]:
     """[gather(shard) weightᵀ + bias], and with `keep` gather(shard) after it."""
-    factor = Weight(weight.T, sum(splits))
-    return group_named(group).run(
-        Op.ALL_GATHER_MATMUL_V2 if keep else Op.ALL_GATHER_MATMUL,
-        shard,
-        splits,
-        shard.shape[1],
-        lambda backend, call: backend.column_forward(call, shard, factor, bias, keep),
-        features=features,
+
+    def work(
+        backend: Backend, call: Call, shard: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> list[Tensor]:
+        return backend.column_forward(call, shard, Weight(weight.T, sum(splits)), bias, keep)
+
+    op = Op.ALL_GATHER_MATMUL_V2 if keep else Op.ALL_GATHER_MATMUL
+    ranks = group_named(group)
+    return ranks.run(
+        op, shard, splits, shard.shape[1], work, shard, weight, bias, features=features
     )
 
 
@@ -72,16 +74,19 @@ def row_forward(
     group: str,
 ) -> Tensor:
     """Σ input weightᵀ + bias over the ranks: this rank's rows, or all without `splits`."""
-    ranks, rows = group_named(group), input.shape[0]
-    factor = Weight(weight.T, rows)
-    return ranks.run(
-        Op.MATMUL_ALL_REDUCE if splits is None else Op.MATMUL_REDUCE_SCATTER,
-        input,
-        ranks.shares(rows) if splits is None else splits,
-        weight.shape[0],
-        lambda backend, call: backend.row_forward(call, input, factor, bias),
-        features=features,
-    )
+
+    def work(
+        backend: Backend, call: Call, input: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return backend.row_forward(call, input, Weight(weight.T, input.shape[0]), bias)
+
+    ranks = group_named(group)
+    op = Op.MATMUL_REDUCE_SCATTER
+    if splits is None:
+        op = Op.MATMUL_ALL_REDUCE
+        splits = ranks.shares(input.shape[0])
+    operands = input, weight, bias
+    return ranks.run(op, input, splits, weight.shape[0], work, *operands, features=features)
 
 
 @custom_op(
@@ -101,16 +106,14 @@ def column_backward(
     group: str,
 ) -> Tensor:
     """The input gradient. `input` is this rank's shard, or with `kept` the gathered input."""
-    ranks, rows = group_named(group), grad_output.shape[0]
+    ranks = group_named(group)
     op = Op.COLUMN_BACKWARD_KEPT if kept else Op.COLUMN_BACKWARD
     if splits is None:
-        op, splits = Op.COLUMN_BACKWARD_ALL_REDUCE, ranks.shares(rows)
-    factor = Weight(weight, rows)
-
-    def work(backend: Any, call: Call, gradient: WeightGradient) -> Tensor:
-        return backend.column_backward(call, grad_output, factor, input, gradient)
-
-    return _with_gradient(ranks, op, input, splits, work, grad_weight, accumulate, features)
+        op = Op.COLUMN_BACKWARD_ALL_REDUCE
+        splits = ranks.shares(grad_output.shape[0])
+    work = functools.partial(_backward, accumulate)
+    operands = grad_output, weight, input, grad_weight
+    return ranks.run(op, input, splits, input.shape[1], work, *operands, features=features)
 
 
 @custom_op(
@@ -129,15 +132,28 @@ def row_backward(
     group: str,
 ) -> Tensor:
     """The input gradient. `shard` is this rank's rows of the output gradient."""
-    factor = Weight(weight, input.shape[0])
-
-    def work(backend: Any, call: Call, gradient: WeightGradient) -> Tensor:
-        return backend.row_backward(call, shard, factor, input, gradient)
-
     ranks = group_named(group)
-    return _with_gradient(
-        ranks, Op.ROW_BACKWARD, shard, splits, work, grad_weight, accumulate, features
-    )
+    work = functools.partial(_backward, accumulate)
+    operands = shard, weight, input, grad_weight
+    width = shard.shape[1]
+    return ranks.run(Op.ROW_BACKWARD, shard, splits, width, work, *operands, features=features)
+
+
+def _backward(
+    accumulate: bool,
+    backend: Backend,
+    call: Call,
+    grad_output: Tensor,
+    weight: Tensor,
+    input: Tensor,
+    grad_weight: Tensor,
+) -> Tensor:
+    rows = sum(call.splits)
+    gradient = WeightGradient(grad_weight, rows, accumulate)
+    backward = backend.row_backward if call.op == Op.ROW_BACKWARD else backend.column_backward
+    grad_input = backward(call, grad_output, Weight(weight, rows), input, gradient)
+    gradient.finish()
+    return grad_input
 
 
 @custom_op(updates=("grad_weight",), flops=lambda shard, whole, dw, *_: matmul_flops(whole, dw))
@@ -152,37 +168,10 @@ def all_gather_weight_grad(
 ) -> None:
     """The weight gradient alone. Column has a shard of its input, and Row of its δY."""
 
-    def work(backend: Any, call: Call, gradient: WeightGradient) -> None:
-        def add(piece: Tensor, start: int) -> None:
-            other = rows_like(whole, piece, start)
-            gradient.add(*((other, piece) if shard_is_input else (piece, other)))
+    def work(backend: Backend, call: Call) -> None:
+        gradient = WeightGradient(grad_weight, sum(splits), accumulate)
+        add_wgrad = adding_wgrad(gradient, whole, shard_is_input)
+        backend.start_gather(call, shard, on_whole=add_wgrad, at_once=True).wait()
+        gradient.finish()
 
-        backend.gather(call, shard, add)
-
-    ranks = group_named(group)
-    _with_gradient(ranks, Op.ALL_GATHER_WEIGHT_GRAD, shard, splits, work, grad_weight, accumulate)
-
-
-def _with_gradient(
-    ranks: Group,
-    op: Op,
-    like: Tensor,
-    splits: Sequence[int],
-    work: Callable[[Any, Call, WeightGradient], Any],
-    grad_weight: Tensor,
-    accumulate: bool,
-    features: int = 0,
-) -> Any:
-    def into(out: Tensor) -> Work[Any]:
-        def run(backend: Any, call: Call) -> Any:
-            gradient = WeightGradient(out, sum(splits), accumulate)
-            result = work(backend, call, gradient)
-            gradient.finish()
-            return result
-
-        return run
-
-    def rehearsal() -> Work[Any]:
-        return into(grad_weight.new_zeros(grad_weight.shape))
-
-    return ranks.run(op, like, splits, like.shape[1], into(grad_weight), False, features, rehearsal)
+    group_named(group).run(Op.ALL_GATHER_WEIGHT_GRAD, shard, splits, shard.shape[1], work)

@@ -8,14 +8,16 @@ from collections.abc import Sequence
 
 from torch import Size, Tensor
 
-from tp_layers.kernels.backends.pieces import copying_from, copying_into
-from tp_layers.kernels.comm.call import Op
+from tp_layers.kernels import transfers
+from tp_layers.kernels.backends.base import Backend
+from tp_layers.kernels.backends.pieces import CopyInto
+from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.compute import gemm
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.quantized import QuantizedWeight
 from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.kernels.custom_op import custom_op
-from tp_layers.kernels.lstm.columns import Columns
+from tp_layers.kernels.lstm.columns import gather_columns
 from tp_layers.kernels.runtime.group import group_named
 
 
@@ -41,13 +43,9 @@ def all_gather_matmul(
     splits: Sequence[int],
     group: str,
 ) -> None:
-    factor = Weight(weight, out.shape[0])
+    operands = shard, weight, out, bias, None
     group_named(group).run(
-        Op.ALL_GATHER_MATMUL,
-        shard,
-        splits,
-        shard.shape[1],
-        lambda backend, call: backend.all_gather_matmul(call, shard, factor, out, bias, None),
+        Op.ALL_GATHER_MATMUL, shard, splits, shard.shape[1], _gather_matmul, *operands
     )
 
 
@@ -61,14 +59,23 @@ def all_gather_matmul_v2(
     splits: Sequence[int],
     group: str,
 ) -> None:
-    factor, keep = Weight(weight, out.shape[0]), copying_into(gathered)
+    operands = shard, weight, out, bias, gathered
     group_named(group).run(
-        Op.ALL_GATHER_MATMUL_V2,
-        shard,
-        splits,
-        shard.shape[1],
-        lambda backend, call: backend.all_gather_matmul(call, shard, factor, out, bias, keep),
+        Op.ALL_GATHER_MATMUL_V2, shard, splits, shard.shape[1], _gather_matmul, *operands
     )
+
+
+def _gather_matmul(
+    backend: Backend,
+    call: Call,
+    shard: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    bias: Tensor | None,
+    gathered: Tensor | None,
+) -> None:
+    keep = None if gathered is None else CopyInto(gathered)
+    backend.all_gather_matmul(call, shard, Weight(weight, out.shape[0]), out, bias, keep)
 
 
 @custom_op("out", flops=matmul_flops)
@@ -80,13 +87,9 @@ def matmul_reduce_scatter(
     splits: Sequence[int],
     group: str,
 ) -> None:
-    factor = Weight(weight, input.shape[0])
+    operands = input, weight, out, bias
     group_named(group).run(
-        Op.MATMUL_REDUCE_SCATTER,
-        out,
-        splits,
-        out.shape[1],
-        lambda backend, call: backend.matmul_reduce_scatter(call, input, factor, out, bias),
+        Op.MATMUL_REDUCE_SCATTER, out, splits, out.shape[1], _matmul_reduce, *operands
     )
 
 
@@ -102,18 +105,26 @@ def matmul_all_reduce(
     group: str,
 ) -> None:
     """With a `scale`, the weight is int8, and `group_size` is that of its quantization."""
-    if scale is None:
-        op, factor = Op.MATMUL_ALL_REDUCE, Weight(weight, input.shape[0])
-    else:
-        op, factor = Op.MATMUL_ALL_REDUCE_W8A16, QuantizedWeight(weight, scale, offset, group_size)
     ranks = group_named(group)
-    ranks.run(
-        op,
-        out,
-        ranks.shares(out.shape[0]),
-        out.shape[1],
-        lambda backend, call: backend.matmul_all_reduce(call, input, factor, out, bias),
-    )
+    splits = ranks.shares(out.shape[0])
+    if scale is None:
+        operands = input, weight, out, bias
+        ranks.run(Op.MATMUL_ALL_REDUCE, out, splits, out.shape[1], _matmul_reduce, *operands)
+        return
+    factor = QuantizedWeight(weight, scale, offset, group_size)
+
+    def work(backend: Backend, call: Call) -> None:
+        backend.matmul_all_reduce(call, input, factor, out, bias)
+
+    ranks.run(Op.MATMUL_ALL_REDUCE_W8A16, out, splits, out.shape[1], work)
+
+
+def _matmul_reduce(
+    backend: Backend, call: Call, input: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None
+) -> None:
+    scatters = call.op == Op.MATMUL_REDUCE_SCATTER
+    reduce = backend.matmul_reduce_scatter if scatters else backend.matmul_all_reduce
+    reduce(call, input, Weight(weight, input.shape[0]), out, bias)
 
 
 @custom_op(updates=("out",), flops=lambda dy, input, out, *_: matmul_flops(dy, out))
@@ -126,39 +137,28 @@ def weight_grad(grad_output: Tensor, input: Tensor, out: Tensor, accumulate: boo
 
 @custom_op("out")
 def all_gather(shard: Tensor, out: Tensor, splits: Sequence[int], group: str) -> None:
-    group_named(group).run(
-        Op.ALL_GATHER,
-        shard,
-        splits,
-        shard.shape[1],
-        lambda backend, call: backend.gather(call, shard, copying_into(out)),
-    )
+    transfers.start_all_gather(group_named(group), shard, out, splits, at_once=True).wait()
 
 
 @custom_op("out")
 def all_gather_columns(shard: Tensor, out: Tensor, group: str) -> None:
     """[rows, this rank's share of n] -> [rows, n]"""
-    Columns(group_named(group), out.shape[1], Op.ALL_GATHER).gather(shard, out)
+    gather_columns(group_named(group), shard, out)
 
 
 @custom_op("out")
 def reduce_scatter(input: Tensor, out: Tensor, splits: Sequence[int], group: str) -> None:
-    group_named(group).run(
-        Op.REDUCE_SCATTER,
-        out,
-        splits,
-        out.shape[1],
-        lambda backend, call: backend.reduce_scatter(call, copying_from(input), out, None),
-    )
+    transfers.start_reduce_scatter(group_named(group), input, out, splits, at_once=True).wait()
 
 
 @custom_op("out")
 def all_reduce(input: Tensor, out: Tensor, group: str) -> None:
+    transfers.start_all_reduce(group_named(group), input, out, at_once=True).wait()
+
+
+@custom_op("out")
+def all_to_all(input: Tensor, out: Tensor, rows: Sequence[int], group: str) -> None:
+    """rows[sender × ranks + receiver] travel between each two ranks."""
     ranks = group_named(group)
-    ranks.run(
-        Op.ALL_REDUCE,
-        out,
-        ranks.shares(out.shape[0]),
-        out.shape[1],
-        lambda backend, call: backend.all_reduce(call, copying_from(input), out, None),
-    )
+    table = [rows[at : at + ranks.size] for at in range(0, len(rows), ranks.size)]
+    transfers.start_all_to_all(ranks, input, out, table, at_once=True).wait()

@@ -129,9 +129,6 @@ class PeerBackend(Backend):
         sum_terms(grad_input, boxes.terms, None)
         return grad_input
 
-    def _can_hold(self, call: Call) -> bool:
-        return True  # what fits its workspace
-
     def _gather_matmul(
         self,
         call: Call,

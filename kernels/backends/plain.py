@@ -6,145 +6,115 @@ rows. It travels in one collective, which NCCL and HCCL route as well as the har
 is multiplied in one batched GEMM.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from tp_layers.kernels.backends.pieces import Consumer
-from tp_layers.kernels.backends.reference import ReferenceBackend
-from tp_layers.kernels.backends.transport import AsyncTransport
+from tp_layers.kernels.backends.pieces import Consumer, Producer, visit
+from tp_layers.kernels.backends.schedules import gather_in_one_collective
+from tp_layers.kernels.backends.transport import Table, Transport
 from tp_layers.kernels.comm import collectives
 from tp_layers.kernels.comm.call import Call, Op
-from tp_layers.kernels.compute.gemm import Weight
-from tp_layers.kernels.compute.reduce import WeightGradient
+from tp_layers.kernels.comm.pending import Pending, all_of
 
 # On a CPU an all-reduce of this size goes in two halves. More would cost too much on a fast link.
 _HALVED_BYTES = 4 << 20
 
 
-class PlainBackend(AsyncTransport, ReferenceBackend):
-    """The moves without a matmul are the reference's: one collective each."""
-
+class PlainBackend(Transport):
     name = "plain"
+    trusted = True
+    compresses = True
+    checks_call_agreement = True
+    overlaps = True
+    in_one_piece = True
 
     def chunk_counts(self, call: Call) -> Sequence[int | None]:
         return (None, 2, 4, 8) if call.is_even else (None,)
 
-    def all_gather_matmul(
+    def start_gather(
         self,
         call: Call,
         shard: Tensor,
-        weight: Weight,
-        out: Tensor,
-        bias: Tensor | None,
-        on_gathered: Consumer | None,
-    ) -> None:
-        gathered = self._gather_matmul(call, shard, weight, out, bias)
-        if on_gathered is not None:
-            on_gathered(self._by_rank(call, gathered), 0)
+        on_piece: Consumer | None = None,
+        on_whole: Consumer | None = None,
+        at_once: bool = False,
+    ) -> Pending[None]:
+        count = _chunks(call)
+        if count == 1 or on_piece is None:
+            return gather_in_one_collective(self.wire, call, shard, on_piece, on_whole, at_once)
+        rows = len(shard) // count
+        gathered = shard.new_empty(count, self.wire.size, rows, call.width)
+        chunks = list(zip(shard.chunk(count), gathered.flatten(1, 2), strict=True))
+        arriving = [collectives.all_gather(self.wire, call, *chunks[0])]
 
-    def column_forward(
-        self, call: Call, shard: Tensor, weight: Weight, bias: Tensor | None, keep: bool
-    ) -> list[Tensor]:
-        out = shard.new_empty(sum(call.splits), weight.matrix.shape[1])
-        gathered = self._gather_matmul(call, shard, weight, out, bias)
-        return [out, self._by_rank(call, gathered)] if keep else [out]
+        def finish() -> None:
+            for index in range(count):
+                # Only one ahead: with one hardware queue, kernels start in the order of launch.
+                if index + 1 < count:
+                    arriving.append(collectives.all_gather(self.wire, call, *chunks[index + 1]))
+                arriving[index].wait()
+                on_piece(gathered[index], index * rows)
+            if on_whole is not None:
+                on_whole(gathered, 0)
 
-    def row_backward(
-        self, call: Call, shard: Tensor, weight: Weight, input: Tensor, gradient: WeightGradient
-    ) -> Tensor:
-        # The sum over rows takes them in any order, and `input` is the narrower one to reorder.
-        def reorder() -> None:
-            nonlocal input
-            input = _swap_blocks(input, self.wire.size, _chunks(call))
+        return self.wire.deferred(finish)
 
-        grad_input = input.new_empty(input.shape)
-        gathered = self._gather_matmul(call, shard, weight, grad_input, None, reorder)
-        gradient.add(gathered, input)
-        return grad_input
-
-    def matmul_reduce_scatter(
-        self, call: Call, input: Tensor, weight: Weight, out: Tensor, bias: Tensor | None
-    ) -> None:
-        self.matmul_reduce(call, input, weight, out, None)
-        if bias is not None:
-            out += bias
-
-    matmul_all_reduce = matmul_reduce_scatter  # `matmul_reduce` does either, as `call.op` says
-
-    def matmul_reduce(
+    def start_reduce_scatter(
         self,
         call: Call,
-        input: Tensor,
-        weight: Weight,
+        produce: Producer,
         out: Tensor,
-        meanwhile: Callable[[], None] | None,
-    ) -> None:
-        wire, count = self.wire, _chunks(call)
+        bias: Tensor | None = None,
+        at_once: bool = False,
+    ) -> Pending[object]:
+        count = _chunks(call)
+        if count == 1:
+            terms = out.new_empty(sum(call.splits), call.width)
+            visit(call, terms, produce)
+            summing = collectives.reduce_scatter(self.wire, call, terms, out, at_once)
+            return _with_bias([summing], out, bias)
+        sums = []
+        for index, total in enumerate(out.chunk(count)):
+            terms = out.new_empty(self.wire.size, *total.shape)
+            produce(terms, index * len(total))
+            sums.append(collectives.reduce_scatter(self.wire, call, terms.flatten(0, 1), total))
+        return _with_bias(sums, out, bias)
+
+    def start_all_reduce(
+        self,
+        call: Call,
+        produce: Producer,
+        out: Tensor,
+        bias: Tensor | None = None,
+        at_once: bool = False,
+    ) -> Pending[object]:
+        count = _chunks(call)
         if call.chunks is None and out.is_cpu and call.op == Op.MATMUL_ALL_REDUCE:
             count = 1 + (out.nbytes >= _HALVED_BYTES)
-        at_once, pending = count == 1 and meanwhile is None, []
-        if call.op != Op.MATMUL_REDUCE_SCATTER:
-            chunks = zip(input.chunk(count), out.chunk(count), strict=True) if count > 1 else None
-            for rows, terms in chunks or [(input, out)]:
-                weight.multiply(rows, terms)
-                pending.append(collectives.all_reduce(wire, call, terms, at_once))
-        elif count == 1:
-            weight.multiply(input, terms := out.new_empty(len(input), call.width))
-            pending.append(collectives.reduce_scatter(wire, call, terms, out, at_once))
-        else:
-            inputs = input.unflatten(0, (wire.size, count, -1)).unbind(1)
-            for blocks, total in zip(inputs, out.chunk(count), strict=True):
-                weight.multiply_blocks(blocks, terms := out.new_empty(wire.size, *total.shape))
-                pending.append(collectives.reduce_scatter(wire, call, terms.flatten(0, 1), total))
-        if meanwhile is not None:
-            meanwhile()
-        for wait in pending:
-            wait()
+        sums = []
+        start = 0
+        for terms in out.chunk(count) if count > 1 else [out]:
+            produce(terms, start)
+            sums.append(collectives.all_reduce(self.wire, call, terms, at_once and count == 1))
+            start += len(terms)
+        return _with_bias(sums, out, bias)
 
-    def _can_hold(self, call: Call) -> bool:
-        return True  # as Megatron does
-
-    def _gather_matmul(
-        self,
-        call: Call,
-        shard: Tensor,
-        weight: Weight,
-        out: Tensor,
-        bias: Tensor | None,
-        while_first_travels: Callable[[], None] | None = None,  # only if there are several chunks
-    ) -> Tensor:
-        """Returns the gathered rows, chunk after chunk."""
-        if (count := _chunks(call)) == 1:
-            weight.multiply(gathered := self._gathered(call, shard), out, bias)
-            return gathered
-        gathered = shard.new_empty(len(out), call.width)
-        chunks = list(zip(shard.chunk(count), gathered.chunk(count), strict=True))
-        outs = out.unflatten(0, (self.wire.size, count, -1)).unbind(1)
-        following = collectives.all_gather(self.wire, call, *chunks[0])
-        if while_first_travels is not None:
-            while_first_travels()
-        # Only one chunk ahead: with one hardware queue, kernels start in the order of their launch.
-        for index in range(count):
-            arrived = following
-            if index + 1 < count:
-                following = collectives.all_gather(self.wire, call, *chunks[index + 1])
-            weight.multiply_blocks(arrived().unflatten(0, (self.wire.size, -1)), outs[index], bias)
-        return gathered
-
-    def _by_rank(self, call: Call, by_chunk: Tensor) -> Tensor:
-        return _swap_blocks(by_chunk, _chunks(call), self.wire.size)
+    def _start_exact_all_to_all(
+        self, call: Call, rows: Table, sent: Tensor, out: Tensor, at_once: bool
+    ) -> Pending[object]:
+        sends = rows[self.wire.rank]
+        receives = [row[self.wire.rank] for row in rows]
+        return collectives.all_to_all(self.wire, call, sent, out, sends, receives, at_once)
 
 
 def _chunks(call: Call) -> int:
     """As many as are wanted, or fewer, so that all are equal."""
-    if call.chunks is None or not call.is_even or not call.splits[0]:
+    if call.chunks is None or call.by_rank or not call.is_even or not call.splits[0]:
         return 1
     return next(count for count in range(call.chunks, 0, -1) if call.splits[0] % count == 0)
 
 
-def _swap_blocks(matrix: Tensor, outer: int, inner: int) -> Tensor:
-    """Rows in the order [outer, inner, rest] -> [inner, outer, rest]"""
-    if 1 in (outer, inner):
-        return matrix
-    return matrix.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+def _with_bias(sums: list[Pending[Tensor]], out: Tensor, bias: Tensor | None) -> Pending[object]:
+    summing = all_of(sums)
+    return summing if bias is None else summing.then(lambda _: out.add_(bias))

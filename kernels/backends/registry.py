@@ -3,8 +3,6 @@
 import functools
 from importlib.metadata import entry_points
 
-import torch
-
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.peer import PeerBackend
 from tp_layers.kernels.backends.pipeline.backend import PipelineBackend
@@ -14,8 +12,7 @@ from tp_layers.kernels.backends.shm.backend import SharedMemoryBackend
 from tp_layers.kernels.backends.triton.backend import TritonBackend
 from tp_layers.kernels.backends.vendor.cuda import CudaBackend
 from tp_layers.kernels.backends.vendor.npu import NpuBackend
-from tp_layers.kernels.comm.call import Call
-from tp_layers.kernels.errors import BackendUnavailableError, warn_once
+from tp_layers.kernels.errors import warn_once
 
 _BUILT_IN: list[type[Backend]] = [
     NpuBackend,
@@ -52,20 +49,3 @@ def backend_named(name: str) -> type[Backend]:
 def register(kind: type[Backend]) -> None:
     """Adds a backend to this process, last in the order."""
     backends().setdefault(kind.name, kind)
-
-
-def candidates(device: torch.device) -> list[type[Backend]]:
-    """Those that may be chosen on this device without being asked for."""
-    return [kind for kind in backends().values() if kind.automatic and kind.runs_on(device)]
-
-
-def eligible(call: Call, device: torch.device, forced: str | None) -> list[type[Backend]]:
-    """The forced backend if it has this op, and else the candidates that can run such a call."""
-    if forced is not None:
-        kind = backend_named(forced)
-        if not kind.runs_on(device):
-            raise BackendUnavailableError(f"backend {forced} does not run on {device.type}")
-        if call.op in kind.ops:
-            return [kind]
-    kinds = [kind for kind in candidates(device) if call.op in kind.ops]
-    return [kind for kind in kinds if kind.compresses or not call.compress]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels.backends.base import Backend
-from tp_layers.kernels.backends.pieces import copying_from, copying_into
+from tp_layers.kernels.backends.pieces import CopyInto, copying_from
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm.call import GATHERING_MATMULS, MATMULS, Call, Op
@@ -33,12 +33,8 @@ def self_check(backend: Backend) -> dict[str, str]:
     wire = backend.wire
     reference = ReferenceBackend(wire, backend.device)
     # A backward pass needs a check of its own only if it is not made of the other ops.
-    inherited = {
-        vars(base).get(name) for base in (Backend, Transport) for name in _BACKWARDS.values()
-    }
-    passes = [
-        op for op, name in _BACKWARDS.items() if getattr(type(backend), name) not in inherited
-    ]
+    kind = type(backend)
+    passes = [op for op, n in _BACKWARDS.items() if getattr(kind, n) is not getattr(Backend, n)]
     ops = [op for op in (*MATMULS, *_MOVES, *passes) if op in backend.ops]
     for op, dtype in itertools.product(ops, (*LOW_PRECISION, torch.float32)):
         call = Call(op, dtype, (_ROWS,) * wire.size, _K if op in GATHERING_MATMULS else _N)
@@ -94,12 +90,13 @@ def _run(backend: Backend, call: Call) -> list[Tensor]:
     if call.op in _MOVES:
         assert isinstance(backend, Transport)
         if call.op in _GATHERS:
-            backend.gather(call, input[:_ROWS], copying_into(gathered))
+            backend.start_gather(call, input[:_ROWS], CopyInto(gathered)).wait()
         else:
-            reduce = backend.reduce_scatter if call.op in _SCATTERS else backend.all_reduce
-            reduce(call, copying_from(input), out, None)
+            scatters = call.op in _SCATTERS
+            start = backend.start_reduce_scatter if scatters else backend.start_all_reduce
+            start(call, copying_from(input), out).wait()
     elif call.op in GATHERING_MATMULS:
-        on_gathered = copying_into(gathered) if call.op == Op.ALL_GATHER_MATMUL_V2 else None
+        on_gathered = CopyInto(gathered) if call.op == Op.ALL_GATHER_MATMUL_V2 else None
         backend.all_gather_matmul(call, input[:_ROWS], weight, out, bias, on_gathered)
     elif call.op == Op.MATMUL_REDUCE_SCATTER:
         backend.matmul_reduce_scatter(call, input, weight, out, bias)

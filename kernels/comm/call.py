@@ -1,6 +1,5 @@
 """A call, described by what all ranks agree on."""
 
-import zlib
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -29,6 +28,7 @@ class Op(StrEnum):
     ALL_GATHER = auto()
     REDUCE_SCATTER = auto()
     ALL_REDUCE = auto()
+    ALL_TO_ALL = auto()
 
     # A whole pass of an LSTM on gathered weights, by its route. It consists of the plain moves.
     LSTM_BATCH_FORWARD = auto()
@@ -89,9 +89,6 @@ class Call(NamedTuple):
         return [self._replace(op=op) for op in _PARTS.get(self.op, (self.op,))]
 
     def __str__(self) -> str:
-        splits = str(list(self.splits))
-        if len(splits) > 500:
-            splits = f"{splits[:480]}... #{zlib.crc32(splits.encode()):08x}"
-        sizes = f"splits={splits}, width={self.width}, chunks={self.chunks or 'auto'}"
+        sizes = f"splits={list(self.splits)}, width={self.width}, chunks={self.chunks or 'auto'}"
         codec = f", compress={self.compress}" if self.compress else ""
         return f"{self.op}({self.dtype}, {sizes}{codec})"

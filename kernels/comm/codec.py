@@ -67,7 +67,7 @@ def _kernels(values: Tensor) -> ModuleType:
 
 def _checked_triton_kernels(device: torch.device, dtype: torch.dtype) -> ModuleType:
     """They must read and write what torch's kernels do."""
-    ours = importlib.import_module("tp_layers.kernels.backends.triton.int8")
+    ours = importlib.import_module("tp_layers.kernels.compute.triton.int8")
     values = torch.arange(5 * 200, device=device).view(5, 200).square().sin().to(dtype)
     packed, (theirs, out) = new_packed(values, 1, 5), values.new_empty(2, *values.shape)
     ours.pack(values, packed[0])

@@ -12,35 +12,28 @@ from torch import Tensor
 from tp_layers.kernels.backends.pieces import rows_like
 from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.compute.gemm import Weight
-from tp_layers.kernels.lstm.exchange import Exchange, Wait, finished
+from tp_layers.kernels.lstm.transfers import able
 from tp_layers.kernels.runtime.group import Group
 
 
 class Columns:
-    """`total` columns over the ranks. Only `gather` works without an `exchange`, or one rank.
+    """`total` columns over the ranks. One rank alone needs no `transport`.
 
     A product takes one weight for each of `blocks`. Those are the ranks' columns, so that each is
     multiplied as it arrives, or all columns together if they arrive together.
     """
 
-    def __init__(self, group: Group, total: int, op: Op, exchange: Exchange | None = None) -> None:
-        self._group, self._total, self._op, self._exchange = group, total, op, exchange
+    def __init__(self, group: Group, total: int, op: Op, transport: Transport | None) -> None:
+        self._group = group
+        self._total = total
+        self._op = op
+        self._transport = transport
         self._widths = group.shares(total)
-        self._by_rank = exchange is None or not exchange.in_one_piece or total % group.size > 0
+        self._by_rank = transport is None or not transport.in_one_piece or total % group.size > 0
         ends = [0, *accumulate(self._widths)] if self._by_rank else [0, total]
         self.blocks = [slice(*pair) for pair in pairwise(ends)]
-
-    def gather(self, shard: Tensor, whole: Tensor) -> None:
-        """whole = the blocks side by side, as a call of its own."""
-        group = self._group
-
-        def work(backend: Transport, call: Call) -> None:
-            columns = Columns(group, self._total, self._op, Exchange(backend))
-            columns.start_gather(shard, whole)()
-
-        splits = (shard.shape[0],) * group.size
-        group.run(self._op, shard, splits, self._widths[0], work, by_rank=True)
 
     def start_gather(
         self,
@@ -48,14 +41,14 @@ class Columns:
         whole: Tensor,
         weights: list[Weight] | None = None,
         product: Tensor | None = None,
-    ) -> Wait:
+    ) -> Pending[object]:
         """whole = the blocks side by side, and product = Σ block[r] weights[r]."""
-        if self._exchange is None or self._group.size == 1:
+        if self._transport is None or self._group.size == 1:
             if shard is not whole:
                 whole.copy_(shard)
             if weights and product is not None:
                 weights[0].multiply(shard, product)
-            return finished
+            return DONE
         rows, widest = shard.shape[0], self._widths[0]
         begun: set[int] = set()
 
@@ -78,13 +71,16 @@ class Columns:
         if shard.shape[1] < widest:
             shard = torch.nn.functional.pad(shard, (0, 1))
         consume = consume_block if self._by_rank else consume_all
-        return self._exchange.gather(self._call(shard), shard, consume)
+        call = self._call(shard)
+        return able(self._transport, call).start_gather(call, shard, consume)
 
-    def start_reduce_scatter(self, input: Tensor, weights: list[Weight], out: Tensor) -> Wait:
+    def start_reduce_scatter(
+        self, input: Tensor, weights: list[Weight], out: Tensor
+    ) -> Pending[object]:
         """out = this rank's block of Σ input [weights[0], weights[1], ...], summed over ranks."""
-        if self._exchange is None or self._group.size == 1:
+        if self._transport is None or self._group.size == 1:
             weights[0].multiply(input, out)
-            return finished
+            return DONE
         rows, widest = input.shape[0], self._widths[0]
 
         def produce_block(piece: Tensor, start: int) -> None:
@@ -98,15 +94,9 @@ class Columns:
 
         total = out if out.shape[1] == widest else out.new_empty(rows, widest)
         produce = produce_block if self._by_rank else produce_all
-        summed = self._exchange.reduce_scatter(self._call(total), produce, total)
-        if total is out:
-            return summed
-
-        def without_padding() -> None:
-            summed()
-            out.copy_(total[:, :-1])
-
-        return without_padding
+        call = self._call(total)
+        summing = able(self._transport, call).start_reduce_scatter(call, produce, total)
+        return summing if total is out else summing.then(lambda _: out.copy_(total[:, :-1]))
 
     def _call(self, block: Tensor) -> Call:
         splits = (block.shape[0],) * self._group.size
@@ -115,3 +105,15 @@ class Columns:
     def _unstacked(self, whole: Tensor) -> Tensor:
         """[rows, total] as [ranks, rows, columns of one]"""
         return whole.unflatten(1, (self._group.size, -1)).transpose(0, 1)
+
+
+def gather_columns(group: Group, shard: Tensor, whole: Tensor) -> None:
+    """whole = the ranks' blocks side by side, as a call of its own."""
+    total = whole.shape[1]
+
+    def work(transport: Transport, call: Call) -> None:
+        Columns(group, total, Op.ALL_GATHER, transport).start_gather(shard, whole).wait()
+
+    splits = (shard.shape[0],) * group.size
+    width = group.shares(total)[0]
+    group.run(Op.ALL_GATHER, shard, splits, width, work, details=f"{total} columns")

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.lstm import moves
+from tp_layers.kernels.comm.pending import DONE, Pending
+from tp_layers.kernels.lstm import transfers
 from tp_layers.kernels.lstm.local import Kernel, Key, Weights, joined
-from tp_layers.kernels.lstm.moves import Pending
 from tp_layers.kernels.lstm.parts import Part, State
 from tp_layers.kernels.lstm.vendor import NAMES
 
@@ -74,7 +74,7 @@ class Stack(NamedTuple):
             hh = [self._gather(layer, "hh")]
             # An op returns no input, and no two views of one tensor.
             if entering:
-                given, x = x, entering.pop()()
+                given, x = x, entering.pop().wait()
                 is_shared = x.untyped_storage() is given.untyped_storage()
             else:
                 x = x * self.masks[layer - 1] if self.masks else x
@@ -83,21 +83,21 @@ class Stack(NamedTuple):
                 x = x.clone(memory_format=torch.contiguous_format)
             kernels = self._kernels(layer, x, tape)
             for kernel in kernels:
-                kernel.project(ih[0]())
+                kernel.project(ih[0].wait())
             if keep and layer == last:
-                kept = ih[0]() | hh[0]()
+                kept = ih[0].wait() | hh[0].wait()
             ih.clear()
-            hh[0]()
+            hh[0].wait()
             if layer < last:
                 ih.append(self._gather(layer + 1, "ih"))
-            y, state = self._recur(kernels, hh.pop()(), state)
+            y, state = self._recur(kernels, hh.pop().wait(), state)
             states.append(state)
             if tape is not None:
                 tape.append(x)
             x = y
         leaving = part.leave(x)
         final = part.whole_states([torch.cat(s).to(x.dtype) for s in zip(*states, strict=True)])
-        return [leaving(), *final(), *(kept[key] for key in self.layers[-1] if kept)]
+        return [leaving.wait(), *final.wait(), *(kept[key] for key in self.layers[-1] if kept)]
 
     def backward(
         self, grads: list[Tensor], tape: list[Tensor], kept: list[Tensor], needs: Sequence[bool]
@@ -121,10 +121,10 @@ class Stack(NamedTuple):
             """Takes δy from `incoming`, and leaves δx there."""
             ih = self._gather(layer, "ih", present)
             kernels = self._kernels(layer, tape.pop(), tape)
-            state = self._recur_grad(kernels, hh.pop()(), ih, incoming.pop()(), state)
-            ih()
+            state = self._recur_grad(kernels, hh.pop().wait(), ih, incoming.pop().wait(), state)
+            ih.wait()
             while reducing:  # the layer above's, which have travelled meanwhile
-                reducing.pop()()
+                reducing.pop().wait()
             if layer:
                 hh.append(self._gather(layer - 1, "hh"))
             for stage in stages:
@@ -132,19 +132,19 @@ class Stack(NamedTuple):
                     keys = [key for key in self._half(layer, stage) if wanted[layer][key]]
                     reducing.append(self._reduce(layer, kernels, keys, sums[layer]))
                 elif layer or needs[0]:
-                    dx = functools.reduce(torch.add, (k.input_grad(ih()) for k in kernels))
+                    dx = functools.reduce(torch.add, (k.input_grad(ih.wait()) for k in kernels))
                     dx = dx * self.masks[layer - 1] if layer and self.masks else dx
-                    incoming.append(dx.detach if layer else part.leave(dx))
+                    incoming.append(Pending.done(dx) if layer else part.leave(dx))
             return state
 
         finals = self._by_layer(*grads[1:])
         states = [through(layer, finals[layer]) for layer in reversed(range(count))][::-1]
         pairs = zip(zip(*states, strict=True), needs[1:3], strict=True)
         initial = part.whole_states([torch.cat(s).to(dtype) for s, need in pairs if need])
-        for wait in reducing:
-            wait()
+        for pending in reducing:
+            pending.wait()
         by_name = [sums[at][key] for at in range(count) for key in wanted[at] if wanted[at][key]]
-        return [*(dx() for dx in incoming), *initial(), *by_name]
+        return [*(dx.wait() for dx in incoming), *initial.wait(), *by_name]
 
     @property
     def _directions(self) -> int:
@@ -179,7 +179,7 @@ class Stack(NamedTuple):
         dys = dy.tensor_split(len(kernels), 2)
 
         def advance(at: int, state: State) -> State:
-            return kernels[at].recur_grad(weights, others, dys[at], *state)
+            return kernels[at].recur_grad(weights, others.wait, dys[at], *state)
 
         return self.part.carry(state, advance, backward=True)
 
@@ -192,12 +192,12 @@ class Stack(NamedTuple):
         shards = {key: shard.contiguous() for key, shard in self._half(layer, half).items()}
         if kept or self.part.group.size == 1:
             present = {key: kept.pop(key) for key in shards} if kept else shards
-            return lambda: present
+            return Pending.done(present)
         wholes = {
             k: s.new_empty(whole_shape(k[1], s.shape, self.hidden)) for k, s in shards.items()
         }
-        wait = moves.gather_middle(self.part.exchange, _by_unit(shards), _by_unit(wholes))
-        return moves.then(wait, lambda: wholes)
+        arriving = transfers.gather_middle(self.part.transport, _by_unit(shards), _by_unit(wholes))
+        return arriving.then(lambda _: wholes)
 
     def _reduce(
         self, layer: int, kernels: list[Kernel], keys: list[Key], sums: Weights
@@ -209,7 +209,7 @@ class Stack(NamedTuple):
             sums |= {
                 k: t.clone() if t._is_view() or "bias" in k[1] else t for k, t in terms.items()
             }
-            return lambda: None
+            return DONE
         shards = {key: term.new_empty(self.layers[layer][key].shape) for key, term in terms.items()}
         sums |= shards
-        return moves.reduce_middle(self.part.exchange, _by_unit(terms), _by_unit(shards))
+        return transfers.reduce_middle(self.part.transport, _by_unit(terms), _by_unit(shards))

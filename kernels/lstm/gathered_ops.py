@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from torch import Size, Tensor
 
-from tp_layers.kernels.comm.call import Op
+from tp_layers.kernels.backends.transport import Transport
+from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.custom_op import custom_op
-from tp_layers.kernels.lstm.exchange import Exchange, exchanging
 from tp_layers.kernels.lstm.gathered import Stack, by_layer, whole_shape
 from tp_layers.kernels.lstm.local import Kernel, OwnKernel
 from tp_layers.kernels.lstm.parts import BatchPart, SequencePart
@@ -105,8 +105,8 @@ def _call(
         frozen = {key for key, wants in wanted[layer].items() if not wants}
         return VendorKernel(*arguments, graphs=graphs, frozen=frozen)
 
-    def with_exchange(exchange: Exchange) -> list[Tensor]:
-        part = kind(exchange, group, steps, batch, sharded)
+    def on_transport(transport: Transport, call: Call) -> list[Tensor]:
+        part = kind(transport, group, steps, batch, sharded)
         own = None if lengths is None else part.own_lengths(lengths)
         return work(
             Stack(part, by_layer(weights, count, directions), hidden, own, masks, make_kernel)
@@ -116,7 +116,7 @@ def _call(
     if needs is not None:
         details += ", gradients " + "".join(str(int(need)) for need in needs)
     splits, op = [share * batch for share in group.shares(steps)], ops[needs is not None]
-    return exchanging(group, op, c, splits, 4 * hidden * directions, details, with_exchange)
+    return group.run(op, c, splits, 4 * hidden * directions, on_transport, details=details)
 
 
 def _forward_results(

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tp_layers.kernels.backends.transport import Transport
+from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.compute.gemm import accumulation_dtype
-from tp_layers.kernels.lstm import moves
-from tp_layers.kernels.lstm.exchange import Exchange
-from tp_layers.kernels.lstm.moves import Pending
+from tp_layers.kernels.lstm import transfers
 from tp_layers.kernels.runtime.group import Group
 
 State = tuple[Tensor, Tensor]  # h and c, or their gradients: [directions, batch, width]
@@ -30,9 +30,12 @@ class Part(ABC):
     route: str
 
     def __init__(
-        self, exchange: Exchange, group: Group, steps: int, batch: int, sharded: bool
+        self, transport: Transport, group: Group, steps: int, batch: int, sharded: bool
     ) -> None:
-        self.exchange, self.group, self.steps, self.batch = exchange, group, steps, batch
+        self.transport = transport
+        self.group = group
+        self.steps = steps
+        self.batch = batch
         self.sharded = sharded
         self.times, self.rows = own_part(self.route, group, steps, batch)
 
@@ -68,17 +71,18 @@ class BatchPart(Part):
 
     def enter(self, x: Tensor) -> Pending[Tensor]:
         if self.sharded and self.group.size > 1:
-            return moves.to_batch_shard(self.exchange, x, self.steps)
-        return lambda: x[:, self.rows]
+            return transfers.to_batch_shard(self.transport, x, self.steps)
+        return Pending.done(x[:, self.rows])
 
     def leave(self, y: Tensor) -> Pending[Tensor]:
         if self.group.size == 1:
-            return lambda: y.clone(memory_format=torch.contiguous_format)
+            return Pending.done(y.clone(memory_format=torch.contiguous_format))
         if self.sharded:
-            return moves.to_sequence_shard(self.exchange, y, self.batch)
+            return transfers.to_sequence_shard(self.transport, y, self.batch)
         splits = [share * self.steps for share in self.group.shares(self.batch)]
-        rows = moves.gather_rows(self.exchange, y.transpose(0, 1).flatten(0, 1), splits)
-        return lambda: rows().unflatten(0, (self.batch, self.steps)).transpose(0, 1).contiguous()
+        rows = transfers.gather_rows(self.transport, y.transpose(0, 1).flatten(0, 1), splits)
+        shape = self.batch, self.steps
+        return rows.then(lambda whole: whole.unflatten(0, shape).transpose(0, 1).contiguous())
 
     def kernels(self, directions: int) -> list[range]:
         return [range(directions)]
@@ -88,9 +92,9 @@ class BatchPart(Part):
 
     def whole_states(self, states: list[Tensor]) -> Pending[list[Tensor]]:
         if self.group.size == 1 or not states:
-            return lambda: states
+            return Pending.done(states)
         wholes = [state.new_empty(len(state), self.batch, state.shape[2]) for state in states]
-        return moves.then(moves.gather_middle(self.exchange, states, wholes), lambda: wholes)
+        return transfers.gather_middle(self.transport, states, wholes).then(lambda _: wholes)
 
 
 class SequencePart(Part):
@@ -99,14 +103,14 @@ class SequencePart(Part):
     route = "sequence"
 
     def enter(self, x: Tensor) -> Pending[Tensor]:
-        return lambda: x if self.sharded else x[self.times]
+        return Pending.done(x if self.sharded else x[self.times])
 
     def leave(self, y: Tensor) -> Pending[Tensor]:
         if self.sharded:
-            return lambda: y.clone(memory_format=torch.contiguous_format)
+            return Pending.done(y.clone(memory_format=torch.contiguous_format))
         splits = [share * self.batch for share in self.group.shares(self.steps)]
-        rows = moves.gather_rows(self.exchange, y.flatten(0, 1), splits)
-        return lambda: rows().unflatten(0, (self.steps, self.batch))
+        rows = transfers.gather_rows(self.transport, y.flatten(0, 1), splits)
+        return rows.then(lambda whole: whole.unflatten(0, (self.steps, self.batch)))
 
     def kernels(self, directions: int) -> list[range]:
         return [range(d, d + 1) for d in range(directions)]
@@ -124,7 +128,7 @@ class SequencePart(Part):
                 states[d] = torch.cat((h[0].to(wide), c[0].to(wide)), 1)
             sent = torch.cat([states[d] for d in own]) if own else states[0][:0]
             splits = [self.batch * owners.count(peer) for peer in range(size)]
-            arrived = moves.gather_rows(self.exchange, sent, splits)()
+            arrived = transfers.gather_rows(self.transport, sent, splits).wait()
             by_rank = sorted(range(len(states)), key=owners.__getitem__)
             parts = arrived.split(split_sizes(len(arrived), len(states)))
             for d, part in zip(by_rank, parts, strict=True):
@@ -133,4 +137,4 @@ class SequencePart(Part):
         return h, c
 
     def whole_states(self, states: list[Tensor]) -> Pending[list[Tensor]]:
-        return lambda: states
+        return Pending.done(states)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Size, Tensor
 
-from tp_layers.kernels.comm.call import Op
+from tp_layers.kernels.backends.transport import Transport
+from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.custom_op import custom_op
-from tp_layers.kernels.lstm.exchange import exchanging
 from tp_layers.kernels.lstm.time_loop import TimeLoop, Trace
 from tp_layers.kernels.runtime.group import group_named
 
@@ -94,12 +94,16 @@ def _as_one_call(
     reverse: bool,
     group: str,
 ) -> None:
-    ranks, (steps, batch, _), outputs = group_named(group), gates.shape, w_hh.shape[1]
-    exchanging(
-        *(ranks, op, gates, (batch,) * ranks.size, ranks.shares(outputs)[0]),
-        f"{steps} steps with {outputs} outputs",
-        lambda exchange: work(TimeLoop(w_hh, w_hr, padded, forget, reverse, ranks, exchange)),
-    )
+    ranks = group_named(group)
+    steps, batch, _ = gates.shape
+    outputs = w_hh.shape[1]
+
+    def on_transport(transport: Transport, call: Call) -> None:
+        work(TimeLoop(w_hh, w_hr, padded, forget, reverse, ranks, transport))
+
+    details = f"{steps} steps with {outputs} outputs"
+    splits = (batch,) * ranks.size
+    ranks.run(op, gates, splits, ranks.shares(outputs)[0], on_transport, details=details)
 
 
 @custom_op("padded")

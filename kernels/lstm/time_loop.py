@@ -21,11 +21,12 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels import settings
+from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm.call import Op
+from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.compute.gemm import Weight, accumulation_dtype
 from tp_layers.kernels.lstm import cell
 from tp_layers.kernels.lstm.columns import Columns
-from tp_layers.kernels.lstm.exchange import Exchange, Wait, finished
 from tp_layers.kernels.runtime.group import ALONE, Group
 
 # Halves double the messages and launches, and each reads the whole weight. So a half needs this
@@ -68,7 +69,7 @@ def freeze_padded(gates: Tensor, padded: Tensor, forget: int, closed: float, ope
 
 
 class TimeLoop(NamedTuple):
-    """One direction of one layer. With peers, it runs inside the call that gave `exchange`."""
+    """One direction of one layer. With peers, it runs inside the call that chose `transport`."""
 
     w_hh: Tensor
     w_hr: Tensor | None
@@ -76,7 +77,7 @@ class TimeLoop(NamedTuple):
     forget: int
     reverse: bool
     group: Group = ALONE
-    exchange: Exchange | None = None
+    transport: Transport | None = None
 
     def forward(self, projected: Tensor, h0: Tensor, c0: Tensor, trace: Trace) -> Tensor:
         """Fills `trace`, whose gates may be `projected`. Returns the final c, in fp32 at least."""
@@ -92,7 +93,7 @@ class TimeLoop(NamedTuple):
         c[-1 if reverse else 0] = c0
         states = c0.to(wide, memory_format=torch.contiguous_format, copy=True)
 
-        def run(rows: slice) -> Iterator[Wait]:
+        def run(rows: slice) -> Iterator[Pending[object]]:
             def by_step(tensor: Tensor) -> Sequence[Tensor]:
                 return tensor[:, rows].unbind()[:: -1 if reverse else 1]
 
@@ -142,7 +143,7 @@ class TimeLoop(NamedTuple):
         weights = _packed([w_hh[:, block] for block in scatter.blocks], gates)
         projections = [] if w_hr is None else _packed([w_hr[b] for b in gather.blocks], gates)
 
-        def run(rows: slice) -> Iterator[Wait]:
+        def run(rows: slice) -> Iterator[Pending[object]]:
             def by_step(tensor: Tensor) -> Sequence[Tensor]:
                 return tensor[:, rows].unbind()[:: 1 if reverse else -1]
 
@@ -169,23 +170,23 @@ class TimeLoop(NamedTuple):
 
     def _columns(self) -> list[Columns]:
         ops = Op.LSTM_ALL_GATHER_MATMUL, Op.LSTM_MATMUL_REDUCE_SCATTER
-        return [Columns(self.group, self.w_hh.shape[1], op, self.exchange) for op in ops]
+        return [Columns(self.group, self.w_hh.shape[1], op, self.transport) for op in ops]
 
-    def _in_turn(self, run: Callable[[slice], Iterator[Wait]], batch: int) -> None:
+    def _in_turn(self, run: Callable[[slice], Iterator[Pending[object]]], batch: int) -> None:
         """Each part of the batch runs until it has started a transfer, and then the next does."""
         cut = batch // 2
         halves = self._takes_halves(cut)
         parts = [run(slice(cut)), run(slice(cut, None))] if halves else [run(slice(None))]
-        waits: list[Wait | None] = [finished] * len(parts)
-        while waits[-1] is not None:
-            for index, (part, wait) in enumerate(zip(parts, waits, strict=True)):
-                if wait is not None:
-                    wait()
-                    waits[index] = next(part, None)
+        started: list[Pending[object] | None] = [DONE] * len(parts)
+        while started[-1] is not None:
+            for index, (part, pending) in enumerate(zip(parts, started, strict=True)):
+                if pending is not None:
+                    pending.wait()
+                    started[index] = next(part, None)
 
     def _takes_halves(self, rows: int) -> bool:
         """It rests on nothing that differs between ranks, as their numbers of units may."""
-        if self.exchange is None or not self.exchange.overlaps or not rows:
+        if self.transport is None or not self.transport.overlaps or not rows:
             return False
         if (chunks := self.group.chunks or settings.chunks()) is not None:
             return chunks > 1

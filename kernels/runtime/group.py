@@ -7,21 +7,23 @@ name can be an argument of a custom op. All Groups of one ProcessGroup share one
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from tp_layers.kernels import framework, settings
 from tp_layers.kernels.backends.registry import backend_named
 from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.errors import CommunicationError
-from tp_layers.kernels.runtime.communicator import Communicator, Work
+from tp_layers.kernels.runtime.communicator import Communicator, Request, Work
 
 _Error = TypeVar("_Error", bound=Exception)
 _Result = TypeVar("_Result")
@@ -49,32 +51,57 @@ class Group:
     def run(
         self,
         op: Op,
-        like: torch.Tensor,
+        like: Tensor,
         splits: Sequence[int],
         width: int,
         work: Work[_Result],
-        by_rank: bool = False,
+        *operands: Tensor | None,
         features: int = 0,
-        rehearsal: Callable[[], Work[object]] | None = None,
+        details: str = "",
     ) -> _Result:
-        """`Communicator.run`, where `like` has the dtype and device of what travels."""
-        try:
-            chunks, forced = self.chunks or settings.chunks(), self.backend or settings.backend()
-            compress = self.compress or settings.compress()
-            if forced is not None:
-                backend_named(forced)
-        except ValueError as error:
-            raise self.refuse(error) from None
-        packed = compress if compress and codec.applies(op, like.dtype, width) else None
-        call = Call(op, like.dtype, tuple(splits), width, chunks, by_rank, packed)
-        communicator = _entry(self.name)[1]
-        return communicator.run(call, like.device, forced, work, features, rehearsal, compress)
+        """Returns work(backend, call, *operands). `like` has the dtype and device of what travels.
+
+        Tuning repeats a matmul's work on other operands, so they must be all of its tensors.
+        """
+        request = self._request(op, like, splits, width, features, details)
+        return _entry(self.name)[1].run(request, work, operands)
+
+    def start(
+        self,
+        op: Op,
+        like: Tensor,
+        splits: Sequence[int],
+        width: int,
+        work: Work[Pending[_Result]],
+        *operands: Tensor | None,
+        features: int = 0,
+        details: str = "",
+    ) -> Pending[_Result]:
+        """`run`, for work that starts a transfer. Other calls may come before its wait."""
+        request = self._request(op, like, splits, width, features, details)
+        return _entry(self.name)[1].start(request, work, operands)
 
     def refuse(self, error: _Error) -> _Error:
         """Tells the peers that this rank drops the coming call. Returns `error`, to be raised."""
         if not torch.compiler.is_compiling():
-            self.communicator.refuse(error, self.backend or settings.backend())
+            self.communicator.refuse(error)
         return error
+
+    def _request(
+        self, op: Op, like: Tensor, splits: Sequence[int], width: int, features: int, details: str
+    ) -> Request:
+        try:
+            chunks = self.chunks or settings.chunks()
+            compress = self.compress or settings.compress()
+            forced = self.backend or settings.backend()
+            if forced is not None:
+                backend_named(forced)
+        except ValueError as error:
+            raise self.refuse(error) from None
+        if compress and not codec.applies(op, like.dtype, width):
+            compress = None
+        call = Call(op, like.dtype, tuple(splits), width, chunks, False, compress)
+        return Request(call, like.device, forced, features, details)
 
     @property
     def communicator(self) -> Communicator:

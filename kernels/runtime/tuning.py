@@ -1,23 +1,25 @@
 """Choosing a backend and a chunk count by timing them, once for each class of sizes.
 
 No rule knows a machine's links, its GEMM rates and its hardware queues. So the first call of a
-class tries every candidate on the call's own operands, and all ranks take the one whose slowest
-rank was fastest. The choice is stored, and a later run on the same hardware repeats it.
+class checks every candidate against the reference at the call's own shape, and times those that
+pass. All ranks take the one whose slowest rank was fastest.
+The choice is stored, and a later run on the same hardware repeats it.
 """
 
 import logging
 import statistics
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from tp_layers.kernels import settings
 from tp_layers.kernels.backends.base import Backend
+from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.comm.call import LINEAR_OPS, Call, Op
-from tp_layers.kernels.comm.wire import Wire
+from tp_layers.kernels.errors import warn_once
 from tp_layers.kernels.runtime import tuning_cache
+from tp_layers.kernels.runtime.trial import Trial
 
 _logger = logging.getLogger("tp_layers")
 
@@ -57,48 +59,51 @@ def is_on(device: torch.device) -> bool:
     return device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
 
 
-def choose(
-    wire: Wire,
-    name: str,
-    candidates: list[Candidate],  # stock's schedule first
-    rehearse: Callable[[Candidate], object],  # runs the call without any lasting effect
-) -> Candidate:
-    """All ranks call this together, and get the same answer. Rank 0 alone uses the cache."""
-    by_name, device = {str(c): c for c in candidates}, candidates[0].backend.device
-    key = tuning_cache.key(wire, device, name, list(by_name))
+def choose(name: str, candidates: list[Candidate], trial: Trial) -> Candidate:
+    """All ranks call this together, and get the same answer. Rank 0 alone uses the cache.
 
-    def from_rank_0(answer: Callable[[], str | None]) -> str | None:
-        return wire.exchange(name, answer() if wire.rank == 0 else None)[0]
-
+    Stock's schedule is the first candidate.
+    """
+    wire = trial.wire
+    by_name = {str(c): c for c in candidates if _is_right(name, c, trial)}
+    if not by_name:
+        return Candidate(ReferenceBackend(wire, trial.device), None)
+    key = tuning_cache.key(wire, trial.device, name, list(by_name))
+    winner = wire.exchange(name, tuning_cache.load(key) if wire.rank == 0 else None)[0]
     how = "as stored"
-    if (winner := from_rank_0(lambda: tuning_cache.load(key))) is None:
-        seconds = dict(zip(by_name, _time_all(wire, name, candidates, rehearse), strict=True))
-        stock, best = str(candidates[0]), min(seconds, key=seconds.__getitem__)
-        best = best if seconds[best] < _MARGIN * seconds[stock] else stock
-        winner = from_rank_0(lambda: tuning_cache.store(key, best))
+    if winner is None:
+        seconds = dict(zip(by_name, _time_all(name, list(by_name.values()), trial), strict=True))
+        best = min(seconds, key=seconds.__getitem__)
+        safest = next(iter(seconds))
+        if seconds[best] >= _MARGIN * seconds[safest]:
+            best = safest
+        winner = wire.exchange(name, tuning_cache.store(key, best) if wire.rank == 0 else None)[0]
         how = ", ".join(f"{candidate}: {1e3 * t:.3f} ms" for candidate, t in seconds.items())
     if wire.rank == 0:
         _logger.info("tp-layers: %s runs on %s (%s)", name, winner, how)
-    return by_name[str(winner)]
+    return by_name[winner]
 
 
-def _time_all(
-    wire: Wire,
-    name: str,
-    candidates: list[Candidate],
-    rehearse: Callable[[Candidate], object],
-) -> list[float]:
+def _is_right(name: str, candidate: Candidate, trial: Trial) -> bool:
+    reason = trial.why_wrong(*candidate)
+    if reason is not None:
+        warn_once(f"not using {candidate} for {name}: {reason}")
+    return reason is None
+
+
+def _time_all(name: str, candidates: list[Candidate], trial: Trial) -> list[float]:
     """Each candidate's median on its slowest rank. They take turns, so drift hits all alike."""
+    trial.prepare_timing()
     samples: list[list[float]] = [[] for _ in candidates]
     for _ in range(_ROUNDS):
         for candidate, times in zip(candidates, samples, strict=True):
-            rehearse(candidate)  # warms it up, and brings the ranks together
-            start = clock(candidate.backend.device)
+            trial.run(*candidate)  # warms it up, and brings the ranks together
+            start = clock(trial.device)
             for _ in range(_REPEATS):
-                rehearse(candidate)
-            times.append((clock(candidate.backend.device) - start) / _REPEATS)
-    by_rank = wire.exchange(name, [round(statistics.median(times), 9) for times in samples])
-    return [max(seconds) for seconds in zip(*by_rank, strict=True)]
+                trial.run(*candidate)
+            times.append((clock(trial.device) - start) / _REPEATS)
+    medians = [round(statistics.median(times), 9) for times in samples]
+    return [max(seconds) for seconds in zip(*trial.wire.exchange(name, medians), strict=True)]
 
 
 def clock(device: torch.device) -> float:

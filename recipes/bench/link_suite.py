@@ -30,6 +30,7 @@ import torch.distributed as dist
 
 from tp_layers.kernels import ops
 from tp_layers.kernels.backends.shm.backend import SharedMemoryBackend
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.runtime.group import group_of
 from tp_layers.recipes.bench.link import Link, Ring
 from tp_layers.recipes.bench.switches import on_backend
@@ -52,10 +53,13 @@ class _AcrossHosts(SharedMemoryBackend):
 
     name = "shm-across"
     automatic = False
+    needs_call_agreement = False  # the descriptions would queue behind the bytes on the link
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, wire: Wire, device: torch.device) -> None:
         with mock.patch.dict(os.environ, TP_LAYERS_SHM_DIR=os.environ[_COMMON_MEMORY]):
-            super().__init__(*arguments)
+            common = Wire(wire.group)
+            common.open_agreement("setting up")
+            super().__init__(common, device)
 
 
 def check_arguments(command: Bench) -> None:

@@ -11,8 +11,6 @@ from tp_layers.kernels.backends.pieces import Consumer, Producer
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.backends.registry import register
 from tp_layers.kernels.comm.call import Call, Op
-from tp_layers.kernels.compute.gemm import Weight
-from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.recipes.bench.timing import Variant
 
 
@@ -21,17 +19,21 @@ def _noise(rows: int, width: int, dtype: torch.dtype, device: torch.device, use:
     return 0.1 * torch.randn(rows, width, device=device).to(dtype)
 
 
-# Neither is watched: comparing their calls would make the ranks wait for each other once more.
+# Comparing the calls of these two would make the ranks wait for each other once more.
 
 
 class _Unfused(ReferenceBackend):
-    name, automatic, watched = "unfused", False, False
+    name = "unfused"
+    automatic = False
+    needs_call_agreement = False
 
 
 class _Silent(Transport):
     """Runs the GEMMs and skips all communication: the benchmark's lower bound."""
 
-    name, automatic, watched = "silent", False, False
+    name = "silent"
+    automatic = False
+    needs_call_agreement = False
     trusted = True  # its numbers are wrong on purpose
 
     def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:
@@ -40,14 +42,6 @@ class _Silent(Transport):
                 consume(shard[:rows], sum(call.splits[:rank]))
         else:
             consume(_noise(sum(call.splits), call.width, call.dtype, self.device, "read"), 0)
-
-    def row_backward(
-        self, call: Call, shard: Tensor, weight: Weight, input: Tensor, gradient: WeightGradient
-    ) -> Tensor:
-        whole = _noise(len(input), call.width, call.dtype, self.device, "read")
-        weight.multiply(whole, grad_input := input.new_empty(input.shape))
-        gradient.add(whole, input)
-        return grad_input
 
     def reduce_scatter(
         self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None

@@ -47,7 +47,7 @@ def open_backend(kind: type[Backend], device: torch.device) -> Backend | Backend
     if dist.get_world_size() == 1:
         alone = BackendUnavailableError("one rank has nobody to talk to")
         return kind(group_of(None).communicator.wire, device) if kind.name == "reference" else alone
-    return group_of(None).communicator.open(kind, device)
+    return group_of(None).communicator.backends.open(kind, device)
 
 
 def run_cases(cases: Iterable[Case]) -> Outcome:

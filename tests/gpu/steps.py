@@ -67,7 +67,7 @@ def random_shapes(backend, device):
 
 def default(device):
     """What a user gets who names no backend: on a GPU, the winner of a timing."""
-    for kind in registry.candidates(device):
+    for kind in (k for k in registry.backends().values() if k.automatic and k.runs_on(device)):
         try:
             checked_backend(kind.name, device)
         except UnavailableError as reason:

@@ -64,7 +64,7 @@ def _speed_up():
 
 def opened(device):
     """The default group's `triton` backend."""
-    return group_of(None).communicator.open(TritonBackend, device)
+    return group_of(None).communicator.backends.open(TritonBackend, device)
 
 
 def lone_workspace(machine, ranks, size, device):

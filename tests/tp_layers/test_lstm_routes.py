@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from tp_layers import SequenceParallelLSTM, lstm_routes
 from tp_layers.kernels import CommunicationError, RankMismatchError
+from tp_layers.kernels.backends.pipeline.backend import PipelineBackend
+from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.compute import native
-from tp_layers.kernels.lstm import exchange, moves, vendor
+from tp_layers.kernels.lstm import transfers, vendor
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.recipes.verify.layer_cases import check_lstm
 from tp_layers.recipes.verify.setting import Setting
@@ -65,14 +67,16 @@ def test_messages_do_not_grow_with_the_length():
 
 @on_ranks(2)
 def test_each_half_of_a_batch_computes_while_the_others_state_travels():
-    events, start = [], exchange.Messages.gather
+    events, start = [], PipelineBackend.start_gather
 
-    def gather(self, call, shard, consume):
+    def gather(self, call, shard, *arguments, **options):
+        pending = start(self, call, shard, *arguments, **options)
+        if call.op != "lstm_all_gather_matmul":
+            return pending
         events.append(f"start {len(shard)}")
-        wait = start(self, call, shard, consume)
-        return lambda: (events.append(f"wait {len(shard)}"), wait())
+        return Pending(lambda: (events.append(f"wait {len(shard)}"), pending.wait()))
 
-    with mock.patch.object(exchange.Messages, "gather", gather):
+    with mock.patch.object(PipelineBackend, "start_gather", gather):
         check_lstm(EXACT._replace(backend="pipeline", chunks=2), 2, 3, 3, 4, route="units")
     turns = ["wait 1", "start 1", "wait 2", "start 2"]
     assert events == ["start 1", "start 2", *turns, *turns, "wait 1", "wait 2"]
@@ -101,22 +105,22 @@ def test_a_rank_saves_its_share_of_the_activations():
 
 @on_ranks(2)
 def test_one_layers_weights_are_held_at_a_time_even_across_modules():
-    gathered, held, gather = [], [], moves.gather_middle
+    gathered, held, gather = [], [], transfers.gather_middle
 
     def now():
         return sum(storage.nbytes() for ref in gathered if (storage := ref()) is not None)
 
-    def recording(exchange, shards, wholes):
+    def recording(transport, shards, wholes):
         if wholes[0].shape[:2] == (4, 6):  # weights, and not states
             gathered.extend(weakref.ref(whole.untyped_storage()) for whole in wholes)
             held.append(now())
-        return gather(exchange, shards, wholes)
+        return gather(transport, shards, wholes)
 
     layer = 4 * 24 * (6 + 6 + 2)
     for route, fused in (("batch", False), ("sequence", False), ("batch", True)):
         first, second = (SequenceParallelLSTM(6, 6, 3, route=route) for _ in range(2))
         with (
-            mock.patch.object(moves, "gather_middle", recording),
+            mock.patch.object(transfers, "gather_middle", recording),
             mock.patch.object(vendor, "is_fastest", lambda *_: fused),  # noqa: B023
         ):
             y = second(first(torch.randn(2, 2, 6))[0])[0]

@@ -21,7 +21,7 @@ from tp_layers.dtensor import audit_rules as rules
 from tp_layers.dtensor.audit_rules import Kind, Layout
 from tp_layers.dtensor.call import is_requested
 from tp_layers.dtensor.containers import leaves, names_a_cache, tensors_in
-from tp_layers.kernels.comm.wire import shorten
+from tp_layers.kernels.comm.peers import shorten
 from tp_layers.kernels.runtime.group import Group
 
 _RULES = {

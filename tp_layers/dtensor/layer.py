@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tp_layers.dtensor import randomness
 from tp_layers.dtensor.call import Calls
-from tp_layers.dtensor.moves import Deal
+from tp_layers.dtensor.moves import BlockAllToAll
 from tp_layers.dtensor.sequence import Region
 from tp_layers.kernels.runtime.group import Group
 
@@ -24,7 +24,7 @@ class Layer:
     use_local_output: bool = True
     # For a fused Column: the width of this rank's share of each block, and how it gets them.
     blocks: tuple[int, ...] = ()
-    deal: Deal | None = None
+    deal: BlockAllToAll | None = None
 
     # Only `parallelize` sets the rest.
     name: str = ""

@@ -27,7 +27,10 @@ def shard_lstm(lstm: nn.LSTM, mesh: DeviceMesh, source: int | None) -> None:
     for name, (shape, dim, blocks) in twin.shardings.items():
         assert dim is not None
         distribute(lstm, name, mesh, Shard(dim), source)
-        deals[name] = dim, moves.Deal.of([shape[dim] // blocks] * blocks, twin.group, _units)
+        deals[name] = (
+            dim,
+            moves.BlockAllToAll.of([shape[dim] // blocks] * blocks, twin.group, _units),
+        )
 
     @audit.unwatched
     def forward(self: nn.LSTM, input: Any, hx: Any = None) -> Any:

@@ -4,6 +4,7 @@ DTensor cuts as `torch.chunk` does and the kernels as `torch.tensor_split` does.
 when the size divides, so an uneven dimension is padded for the move.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tp_layers import collectives
+from tp_layers.kernels import ops
 from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.kernels.runtime.group import Group
 
@@ -48,18 +50,17 @@ def split_features(whole: Tensor, group: Group) -> Tensor:
     )
 
 
-class Deal(NamedTuple):
+class BlockAllToAll(NamedTuple):
     """An all-to-all from DTensor's shard of a fused weight to a share of each of its blocks.
 
     On two ranks, DTensor puts all of [gate; up]'s gate on the first, but each rank computes with
     half of the gate and half of up. Storing it that way would make checkpoints depend on the
-    rank count, so the rows are dealt out in every forward pass instead.
+    rank count, so the rows are exchanged in every forward pass instead.
     """
 
     pieces: list[tuple[int, int]]  # the start and length of what this rank sends, in order
-    sent: list[int]  # rows for each rank
-    received: list[int]
-    group_name: str  # torch's
+    rows: list[list[int]]  # [sender][receiver]
+    group: Group
 
     @classmethod
     def of(
@@ -67,7 +68,7 @@ class Deal(NamedTuple):
         blocks: Sequence[int],
         group: Group,
         share: Callable[[int, int, int], tuple[int, int]] = chunk,
-    ) -> "Deal | None":
+    ) -> "BlockAllToAll | None":
         """None if every rank already holds what it needs. `share` cuts one block."""
 
         def overlaps(source: int, target: int) -> list[tuple[int, int]]:
@@ -82,15 +83,14 @@ class Deal(NamedTuple):
         def rows(source: int, target: int) -> int:
             return sum(length for _, length in overlaps(source, target))
 
-        ranks, me = range(group.size), group.rank
+        ranks = range(group.size)
         if all(rows(rank, rank) == chunk(sum(blocks), rank, group.size)[1] for rank in ranks):
             return None
-        pieces = [piece for target in ranks for piece in overlaps(me, target)]
-        sent, received = [rows(me, r) for r in ranks], [rows(r, me) for r in ranks]
-        return cls(pieces, sent, received, group.communicator.wire.group.group_name)
+        pieces = [piece for target in ranks for piece in overlaps(group.rank, target)]
+        return cls(pieces, [[rows(source, target) for target in ranks] for source in ranks], group)
 
 
-def dealt(shard: Tensor, dim: int, deal: Deal | None) -> Tensor:
+def dealt(shard: Tensor, dim: int, deal: BlockAllToAll | None) -> Tensor:
     if deal is None:
         return shard
     rows = shard.movedim(dim, 0)
@@ -101,17 +101,21 @@ def dealt(shard: Tensor, dim: int, deal: Deal | None) -> Tensor:
     return _AllToAll.apply(rows, deal).movedim(0, dim).contiguous()
 
 
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group_name: str) -> Tensor:
-    ops = torch.ops._c10d_functional  # the form of torch's collectives that compiles
-    return ops.wait_tensor(ops.all_to_all_single(rows.contiguous(), received, sent, group_name))
+def _all_to_all(sent: Tensor, rows: list[list[int]], group: Group) -> Tensor:
+    width = math.prod(sent.shape[1:])
+    out = sent.new_empty(sum(row[group.rank] for row in rows), *sent.shape[1:])
+    counts = [count for row in rows for count in row]
+    ops.all_to_all(sent.reshape(len(sent), width), out.view(len(out), width), counts, group.name)
+    return out
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, deal: Deal) -> Tensor:
+    def forward(ctx: Any, sent: Tensor, deal: BlockAllToAll) -> Tensor:
         ctx.deal = deal
-        return _all_to_all(rows, deal.sent, deal.received, deal.group_name)
+        return _all_to_all(sent, deal.rows, deal.group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(grad, ctx.deal.received, ctx.deal.sent, ctx.deal.group_name), None
+        back = [list(column) for column in zip(*ctx.deal.rows, strict=True)]
+        return _all_to_all(grad, back, ctx.deal.group), None

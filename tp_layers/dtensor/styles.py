@@ -105,7 +105,7 @@ class FusedColwiseParallel(_FusedStyle):
             layer.blocks = tuple(
                 moves.chunk(n, layer.group.rank, layer.group.size)[1] for n in sizes
             )
-            layer.deal = moves.Deal.of(sizes, layer.group)
+            layer.deal = moves.BlockAllToAll.of(sizes, layer.group)
         for name in ("weight", "bias"):
             distribute(module, name, layer.mesh, Shard(0), self.src_data_rank)
         replace_forward(module, linear.column_forward)

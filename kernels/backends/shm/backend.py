@@ -1,7 +1,7 @@
 """CPU ranks on one host: a GEMM reads its peers' rows from shared memory, or writes into it.
 
-Nothing travels, so a call takes as few rounds as the workspace allows. Within a round a rank
-handles its own rows between publishing and waiting, which absorbs a peer's lateness.
+Nothing travels, so a call takes as few rounds as the workspace allows, and leaves the last one
+open. A rank handles its own rows between publishing and waiting, which absorbs a peer's lateness.
 """
 
 import functools
@@ -10,16 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.backends.pieces import Consumer, Producer, copying_into, multiplying_into
-from tp_layers.kernels.backends.shm.protocol import Lockstep, encode
-from tp_layers.kernels.backends.transport import Transport
-from tp_layers.kernels.comm.call import Call, Op
-from tp_layers.kernels.comm.rounds import Round, plan_rounds
+from tp_layers.kernels.backends.pieces import Consumer, Producer, in_turn
+from tp_layers.kernels.backends.shm.protocol import QUARTERS, Await, Rounds
+from tp_layers.kernels.backends.transport import Table, Transport
+from tp_layers.kernels.comm.call import Call
+from tp_layers.kernels.comm.pending import DONE, Pending
+from tp_layers.kernels.comm.rounds import Round, ceil_div, plan_rounds
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute import native
-from tp_layers.kernels.compute.gemm import Weight
-from tp_layers.kernels.compute.reduce import WeightGradient, sum_parts
-from tp_layers.kernels.errors import warn_once
+from tp_layers.kernels.compute.reduce import sum_parts
+from tp_layers.kernels.errors import BackendUnavailableError, warn_once
 
 # Shards below this are multiplied as one matrix: two small GEMMs cost more than a short wait.
 _THIN_ROWS = 256
@@ -28,41 +28,53 @@ _SMALL_BYTES = 256 << 10
 
 
 class _Views(NamedTuple):
-    """One round in one half of the workspace."""
+    """One round at one place in the workspace."""
 
     slots: list[Tensor]  # [the round's rows, width]: one that all share, or one for each rank
     pieces: list[Tensor]  # the spans of the slot that this rank writes
     terms: list[Tensor]  # this rank's span of every slot
 
 
+class _Places(dict[int, _Views]):
+    """A round's views by their first quarter, each made when it is first needed."""
+
+    def __init__(self, rounds: Rounds, rank: int, call: Call, slots: int, spans: Round) -> None:
+        self.spans = spans
+        self._rounds = rounds
+        self._rank = rank
+        self._dtype = call.dtype
+        self._shape = torch.Size((slots, sum(span.rows for span in spans), call.width))
+        self._bytes = self._shape.numel() * call.dtype.itemsize
+        self.quarters = max(1, ceil_div(self._bytes, rounds.quarter_bytes))
+
+    def __missing__(self, quarter: int) -> _Views:
+        with torch.inference_mode(False):  # they are cached, and must stay writable
+            raw = self._rounds.memory.narrow(0, quarter * self._rounds.quarter_bytes, self._bytes)
+            slots = list(raw.view(self._dtype).view(self._shape))
+            pieces = [span.in_buffer(slots[self._rank % len(slots)]) for span in self.spans]
+            own = self.spans[self._rank % len(self.spans)]
+            self[quarter] = _Views(slots, pieces, [own.in_buffer(slot) for slot in slots])
+        return self[quarter]
+
+
 class _Layout(NamedTuple):
     """Where a call's rows lie in the workspace. Cached, or it would be most of a small call."""
 
-    description: bytes
-    rounds: list[tuple[Round, tuple[_Views, _Views]]]
-    in_one_piece: bool  # the callback gets all ranks' rows at once
+    rounds: list[_Places]
+    is_thin: bool  # a callback gets all ranks' rows at once
 
 
-def _lay_out(step: Lockstep, rank: int, call: Call, slots: int, splits: tuple[int, ...]) -> _Layout:
+def _lay_out(rounds: Rounds, rank: int, call: Call, slots: int, splits: tuple[int, ...]) -> _Layout:
     if call.compress:
         warn_once(f"shm ignores compress={call.compress!r}: nothing travels within one host")
-    most_rows = step.halves.shape[1] // (slots * len(splits) * call.row_bytes)
+    most_rows = _half_bytes(rounds) // (slots * len(splits) * call.row_bytes)
+    plan = plan_rounds(splits, call.chunks or 1, most_rows)
+    is_thin = len(plan) == 1 and max(splits) < _THIN_ROWS and not call.by_rank
+    return _Layout([_Places(rounds, rank, call, slots, spans) for spans in plan], is_thin)
 
-    def views(spans: Round, half: Tensor) -> _Views:
-        rows = sum(span.rows for span in spans)
-        memory = half.view(call.dtype)[: slots * rows * call.width].view(slots, rows, call.width)
-        pieces = [span.in_buffer(memory[rank % slots]) for span in spans]
-        own = spans[rank % len(spans)]
-        return _Views(list(memory), pieces, [own.in_buffer(slot) for slot in memory])
 
-    with torch.inference_mode(False):  # they are cached, and must stay writable
-        rounds = [
-            (spans, (views(spans, step.halves[0]), views(spans, step.halves[1])))
-            for spans in plan_rounds(splits, call.chunks or 1, most_rows)
-        ]
-    wants_one_gemm = max(splits) < _THIN_ROWS or call.op == Op.ALL_GATHER_WEIGHT_GRAD
-    in_one_piece = len(rounds) == 1 and wants_one_gemm and not call.by_rank
-    return _Layout(encode(str(call)), rounds, in_one_piece)
+def _half_bytes(rounds: Rounds) -> int:
+    return rounds.quarter_bytes * QUARTERS // 2
 
 
 class SharedMemoryBackend(Transport):
@@ -70,105 +82,127 @@ class SharedMemoryBackend(Transport):
     device_types = ("cpu",)
     trusted = True
     compresses = True  # it takes such calls, and runs them exactly
+    checks_call_agreement = True
 
     def __init__(self, wire: Wire, device: torch.device) -> None:
         super().__init__(wire, device)
-        self._step = Lockstep(wire, self.workspace_bytes)
-        self._layout = functools.lru_cache(64)(functools.partial(_lay_out, self._step, wire.rank))
+        if wire.board is None:
+            raise BackendUnavailableError(wire.why_no_board)
+        self._rounds = Rounds(wire, self.workspace_bytes)
+        self._layout = functools.lru_cache(64)(functools.partial(_lay_out, self._rounds, wire.rank))
 
     @classmethod
     def why_unavailable(cls) -> str | None:
         return native.WHY_MISSING
 
     def why_declined(self, call: Call) -> str | None:
-        if call.row_bytes * self.wire.size**2 > self._step.halves.shape[1]:
+        if call.row_bytes * self.wire.size**2 > _half_bytes(self._rounds):
             return "a row is too wide for the workspace (TP_LAYERS_WORKSPACE_MB sets its size)"
         return None
 
-    def compare(self, op: str, description: str) -> None:
-        """A round with no data, for a call that another backend takes."""
-        self._step.begin(op, encode(description))
-        self._step.publish()
-        self._step.wait_for_all()
+    def restart(self) -> None:
+        self._rounds.restart()
 
-    def refuse(self, reason: str) -> bool:
-        """A round whose description is the reason, which the peers then see as a mismatch."""
-        self._step.begin("a refused call", encode(reason))
-        self._step.publish()
-        return True
+    def start_gather(
+        self,
+        call: Call,
+        shard: Tensor,
+        on_piece: Consumer | None = None,
+        on_whole: Consumer | None = None,
+        at_once: bool = False,
+    ) -> Pending[None]:
+        rank = self.wire.rank
+        rounds, is_thin = self._layout(call, 1, call.splits)
+        if is_thin:
+            on_whole = in_turn(on_piece, on_whole)
+            on_piece = None
+        elif len(rounds) > 1:
+            on_piece = in_turn(on_piece, on_whole)
+            on_whole = None
 
-    def abandon(self, reason: str) -> None:
-        self._step.announce_failure(reason)
-
-    def gather(self, call: Call, shard: Tensor, consume: Consumer) -> None:
-        step, rank = self._step, self.wire.rank
-        description, rounds, in_one_piece = self._layout(call, 1, call.splits)
-        for spans, halves in rounds:
-            slots, pieces, _ = halves[step.begin(call.op, description)]
-            own = shard if len(rounds) == 1 else spans[rank].in_shard(shard)
-            pieces[rank].copy_(own)
-            step.publish()
-            if in_one_piece:
-                step.wait_for_all()
-                consume(slots[0], 0)
-                return
-            if spans[rank].rows:
-                consume(own, spans[rank].start)
+        def read(spans: Round, views: _Views, own: Tensor, await_peer: Await) -> None:
+            if on_piece is not None and spans[rank].rows:
+                on_piece(own, spans[rank].start)
             for peer in self.wire.peers:
-                step.wait(peer)
-                if spans[peer].rows:
-                    consume(pieces[peer], spans[peer].start)
+                await_peer(peer)
+                if on_piece is not None and spans[peer].rows:
+                    on_piece(views.pieces[peer], spans[peer].start)
+            if on_whole is not None:
+                on_whole(views.slots[0], 0)
 
-    def row_backward(
-        self, call: Call, shard: Tensor, weight: Weight, input: Tensor, gradient: WeightGradient
-    ) -> Tensor:
-        (gathering,) = call.parts
-        if not self._can_hold(gathering):
-            return super().row_backward(call, shard, weight, input, gradient)
-        grad_input = input.new_empty(input.shape)
-        self.gather(gathering, shard, multiplying_into(grad_input, weight, None))
-        # All rows still lie in the workspace, and stay until this rank begins another round.
-        ((_, halves),) = self._layout(gathering, 1, call.splits).rounds
-        gradient.add(halves[self._step.half].slots[0], input)
-        return grad_input
+        pending = DONE
+        for places in rounds:
+            pending.wait()
+            views = places[self._rounds.begin(call.op, places.quarters)]
+            own = shard if len(rounds) == 1 else places.spans[rank].in_shard(shard)
+            views.pieces[rank].copy_(own)
+            pending = self._rounds.publish(
+                call.op, functools.partial(read, places.spans, views, own)
+            )
+        return pending
 
-    def _can_hold(self, call: Call) -> bool:
-        return len(self._layout(call.parts[0], 1, call.splits).rounds) == 1
-
-    def reduce_scatter(
-        self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None
-    ) -> None:
-        step, rank = self._step, self.wire.rank
-        description, rounds, in_one_piece = self._layout(call, self.wire.size, call.splits)
-        for spans, halves in rounds:
-            slots, pieces, terms = halves[step.begin(call.op, description)]
-            total = out if len(rounds) == 1 else spans[rank].in_shard(out)
-            if in_one_piece:
+    def start_reduce_scatter(
+        self,
+        call: Call,
+        produce: Producer,
+        out: Tensor,
+        bias: Tensor | None = None,
+        at_once: bool = False,
+    ) -> Pending[object]:
+        rank = self.wire.rank
+        rounds, is_thin = self._layout(call, self.wire.size, call.splits)
+        pending = DONE
+        for places in rounds:
+            pending.wait()
+            spans = places.spans
+            slots, pieces, terms = places[self._rounds.begin(call.op, places.quarters)]
+            if is_thin:
                 produce(slots[rank], 0)
-                step.publish()
-            else:
-                for peer in self.wire.peers:
-                    if spans[peer].rows:
-                        produce(pieces[peer], spans[peer].start)
-                step.publish()
-                if spans[rank].rows:
-                    produce(total, spans[rank].start)
-                terms = [*terms[:rank], total, *terms[rank + 1 :]]
-            step.wait_for_all()
+                return self._publish_terms(call, out, terms, bias)
+            for peer in self.wire.peers:
+                if spans[peer].rows:
+                    produce(pieces[peer], spans[peer].start)
+            total = out if len(rounds) == 1 else spans[rank].in_shard(out)
+            terms = [*terms[:rank], total, *terms[rank + 1 :]]
+            pending = self._publish_terms(call, total, terms, bias)
+            if spans[rank].rows:
+                produce(total, spans[rank].start)
+        return pending
+
+    def start_all_reduce(
+        self,
+        call: Call,
+        produce: Producer,
+        out: Tensor,
+        bias: Tensor | None = None,
+        at_once: bool = False,
+    ) -> Pending[object]:
+        rows = sum(call.splits)
+        if self.wire.size > 2 and rows * call.row_bytes > _SMALL_BYTES:
+            return self._start_two_shot_all_reduce(call, produce, out, bias, at_once)
+        # One shot: every rank adds the same terms in the same order, so all get the same bits.
+        rounds = self._layout(call, self.wire.size, (rows,)).rounds
+        pending = DONE
+        for places in rounds:
+            pending.wait()
+            (span,) = places.spans
+            slots = places[self._rounds.begin(call.op, places.quarters)].slots
+            produce(slots[self.wire.rank], span.start)
+            total = out if len(rounds) == 1 else span.in_whole(out)
+            pending = self._publish_terms(call, total, slots, bias)
+        return pending
+
+    def start_all_to_all(
+        self, call: Call, rows: Table, sent: Tensor, out: Tensor, at_once: bool = False
+    ) -> Pending[object]:
+        return self._start_exact_all_to_all(call, rows, sent, out, at_once)
+
+    def _publish_terms(
+        self, call: Call, total: Tensor, terms: list[Tensor], bias: Tensor | None
+    ) -> Pending[None]:
+        def read(await_peer: Await) -> None:
+            for peer in self.wire.peers:
+                await_peer(peer)
             sum_parts(total, terms, bias)
 
-    def all_reduce(self, call: Call, produce: Producer, out: Tensor, bias: Tensor | None) -> None:
-        step, rank, rows = self._step, self.wire.rank, sum(call.splits)
-        if self.wire.size > 2 and rows * call.row_bytes > _SMALL_BYTES:
-            own = out.split(list(call.splits))[rank]
-            self.reduce_scatter(call, produce, own, bias)
-            self.gather(call, own, copying_into(out))
-            return
-        # Every rank adds the same terms in the same order, so all get the same bits.
-        description, rounds, _ = self._layout(call, self.wire.size, (rows,))
-        for (span,), halves in rounds:
-            slots = halves[step.begin(call.op, description)].slots
-            produce(slots[rank], span.start)
-            step.publish()
-            step.wait_for_all()
-            sum_parts(out if len(rounds) == 1 else span.in_whole(out), slots, bias)
+        return self._rounds.publish(call.op, read)

@@ -105,9 +105,6 @@ class TritonBackend(Backend):
         with contextlib.suppress(RuntimeError):  # a GPU that has trapped tells no one
             self._workspace.abandon()
 
-    def _can_hold(self, call: Call) -> bool:
-        return False  # the weight gradient reads the gathered rows where they lie, without a copy
-
     def _run(self, schedule: Callable[..., None], call: Call, *operands: Any) -> None:
         if error := self._watch.error(call.op):
             raise error

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from tp_layers.kernels.backends.triton import protocol
-from tp_layers.kernels.backends.triton.intrinsics import (
+from tp_layers.kernels.backends.triton.protocol import Trouble, Word
+from tp_layers.kernels.compute.triton.intrinsics import (
     give_up,
     load_acquire,
     nanoseconds,
     store_release,
 )
-from tp_layers.kernels.backends.triton.protocol import Trouble, Word
 
 # A kernel can read only those globals that are constexpr.
 STAMP = tl.constexpr(Word.STAMP.value)

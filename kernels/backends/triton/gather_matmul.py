@@ -13,8 +13,8 @@ from tp_layers.kernels.backends.triton.gemm import (
     store_block,
     with_bias,
 )
-from tp_layers.kernels.backends.triton.intrinsics import fence_before_tma
 from tp_layers.kernels.backends.triton.workspace import Half
+from tp_layers.kernels.compute.triton.intrinsics import fence_before_tma
 
 
 @triton.jit(do_not_specialize=["rank", "ranks"])

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tp_layers.kernels.backends.triton.intrinsics import dot, rounded
 from tp_layers.kernels.backends.triton.tiles import Machine, Tiles, threads
+from tp_layers.kernels.compute.triton.intrinsics import dot, rounded
 
 GROUP = tl.constexpr(8)
 

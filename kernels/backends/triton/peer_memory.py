@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.backends.shm.segment import Segment
 from tp_layers.kernels.backends.triton.protocol import MOST_RANKS
+from tp_layers.kernels.comm.segment import Segment
 from tp_layers.kernels.comm.symmetric_memory import SymmetricMemory, may_share_gpus
 from tp_layers.kernels.comm.wire import Wire
 
@@ -37,7 +37,7 @@ class PeerMemory:
 
 class SharedMemory(PeerMemory):
     def __init__(self, wire: Wire, size: int) -> None:
-        self._segment = Segment(wire, 0, size)
+        self._segment = Segment(wire, size)
         memory, share = self._segment.memory, self._segment.share
         with torch.inference_mode(False):
             self.of_ranks = list(torch.frombuffer(memory, dtype=torch.uint8).split(share))

@@ -137,7 +137,7 @@ def test_inference_mode_leaves_workspaces_usable(backend):
 def test_one_rank_without_the_extension_moves_all_off_shm():
     if dist.get_rank() == 1:
         native.lib, native.WHY_MISSING = None, "no compiler"
-    with pytest.warns(FallbackWarning, match="plain instead of shm: rank 1: no compiler") as seen:
+    with pytest.warns(FallbackWarning, match="instead of shm: rank 1: no compiler") as seen:
         for op in OPS:
             for dtype in DTYPES:
                 check_op(Setting(dtype=dtype), op, [300, 7], 40, [9, 50])

@@ -60,6 +60,8 @@ class OnlyMatmuls(Backend):
     name, faulty = "mine", None
     why_declined, total, gather = Summing.why_declined, Summing.total, Summing.gather
     reduce_scatter, all_reduce = Summing.reduce_scatter, Summing.all_reduce
+    start_gather, start_all_reduce = Transport.start_gather, Transport.start_all_reduce
+    start_reduce_scatter = Transport.start_reduce_scatter
     all_gather_matmul = Transport.all_gather_matmul
     matmul_reduce_scatter = Transport.matmul_reduce_scatter
     matmul_all_reduce = Transport.matmul_all_reduce

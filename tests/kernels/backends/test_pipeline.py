@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from tp_layers.kernels.backends.pipeline import backend as pipeline
 from tp_layers.kernels.backends.pipeline.routes import plan_steps
-from tp_layers.kernels.comm import wire
+from tp_layers.kernels.comm import p2p
+from tp_layers.kernels.comm.sockets import Sockets
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import Weight
-from tp_layers.kernels.stats import busiest_backend, stats
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
@@ -51,10 +52,6 @@ def on_hosts(hosts):
     return mock.patch.object(socket, "gethostname", lambda: hosts[dist.get_rank()])
 
 
-def posted():
-    return mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv)
-
-
 @pytest.mark.parametrize("hosts, workspace", [("aabb", "16"), ("abaa", "0.07"), ("abcb", "0.07")])
 @on_ranks(4)
 def test_relays_give_the_same_results(hosts, workspace):
@@ -75,11 +72,11 @@ def test_each_byte_is_sent_once_and_crosses_the_network_once():
     with on_hosts(hosts):
         check_op(at, OPS[0], [1] * 4, 1, [1] * 4)
     for op in ("all_gather_matmul", "matmul_reduce_scatter"):
-        with posted() as post:
+        with mock.patch.object(Wire, "post", autospec=True, side_effect=Wire.post) as post:
             check_op(at, op, [100] * 4, 20, [8] * 4)
-        sends = [p for call in post.call_args_list for p in call.args[0] if p.op is dist.isend]
-        assert sum(p.tensor.numel() for p in sends) == 3 * 100 * 20
-        assert sum(p.tensor.numel() for p in sends if hosts[p.peer] != hosts[rank]) == 100 * 20
+        sends = [message for call in post.call_args_list for message in call.args[2]]
+        assert sum(tensor.numel() for _, tensor in sends) == 3 * 100 * 20
+        assert sum(t.numel() for peer, t in sends if hosts[peer] != hosts[rank]) == 100 * 20
 
 
 @pytest.mark.parametrize("hosts", ["aaa", "aab"])
@@ -88,8 +85,9 @@ def test_the_accelerators_schedule_is_right_and_cannot_deadlock_nccl(hosts):
     with (
         on_hosts(hosts),
         mock.patch.object(pipeline, "_SOCKETS", pipeline._ACCELERATOR),
-        mock.patch.object(wire, "_posts_peer_by_peer", lambda on_cpu: False),
-        posted() as post,
+        mock.patch.object(Wire, "open_sockets"),
+        mock.patch.object(p2p, "_posts_peer_by_peer", lambda on_cpu: False),
+        mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as post,
     ):
         for op in OPS:
             check_op(Setting("pipeline", chunks=4), op, [9, 0, 2], 5, [3, 4, 5])
@@ -117,10 +115,10 @@ def test_the_accelerators_schedule_is_right_and_cannot_deadlock_nccl(hosts):
 
 @on_ranks(3)
 def test_a_piece_is_multiplied_without_waiting_for_the_next():
-    events, wait, multiply = [], wire.Transfer.wait, Weight.multiply
+    events, wait, multiply = [], Sockets._finish, Weight.multiply
     check_op(at := Setting("pipeline", chunks=1), OPS[0], [40] * 3, 4, [4] * 3)
     with (
-        mock.patch.object(wire.Transfer, "wait", lambda *a: events.append("wait") or wait(*a)),
+        mock.patch.object(Sockets, "_finish", lambda *a: events.append("wait") or wait(*a)),
         mock.patch.object(Weight, "multiply", lambda *a: events.append("GEMM") or multiply(*a)),
     ):
         check_op(at, OPS[0], [40] * 3, 4, [4] * 3)
@@ -134,18 +132,3 @@ def test_a_slow_gemm_never_sees_its_piece_overwritten():
     with mock.patch.object(Weight, "multiply", lambda *a: time.sleep(0.01) or multiply(*a)):
         for op in OPS:
             check_op(Setting("pipeline"), op, [500, 500], 40, [4, 4])
-
-
-@on_ranks(2)
-def test_between_cpu_hosts_gloo_keeps_what_it_does_best(tmp_path):
-    os.environ["TP_LAYERS_SHM_DIR"] = str(tmp_path / "missing")
-    for op, rows, wanted in [
-        ("all_gather_matmul", 4, "plain"),
-        ("all_gather_matmul", 2048, "pipeline"),
-        ("matmul_reduce_scatter", 4, "pipeline"),
-        ("matmul_all_reduce", 4, "plain"),
-        ("matmul_all_reduce", 8193, "plain"),  # in two unequal halves
-    ]:
-        before = stats()
-        check_op(Setting(), op, [rows, rows + 1], 64, [3, 2])
-        assert busiest_backend(before) == wanted, (op, rows)

@@ -1,163 +1,155 @@
-"""Every interleaving of three ranks through the protocol of `shm`.
+"""Every interleaving of three ranks through the protocol of `shm`, with transfers left open.
 
-The programs are recorded from the real `shm` backend, so the model cannot drift from the code.
+What each rank does to shared memory is recorded from the real code, so the model cannot drift.
 """
 
-from collections import deque
+import contextlib
+import functools
+import os
+import random
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from tp_layers.kernels import RankMismatchError
 from tp_layers.kernels.backends.shm import backend as shm
-from tp_layers.kernels.backends.shm import protocol
-from tp_layers.kernels.comm.call import Call
+from tp_layers.kernels.comm import board
+from tp_layers.kernels.comm.wire import Wire
+from tp_layers.kernels.compute import native
+from tp_layers.kernels.runtime.group import group_of
+
+from interleavings import Kernel, Read, Signal, Wait, Write, find_fault
+from open_transfers import Transfer, interleave
+from ranks import run_ranks
 
 RANKS = 3
+ROW_BYTES = 256  # of every transfer here, so a row is the unit of memory
 
 
-def record(rank, refusing=None, chunks=2):
-    """What `rank` does to shared memory through a run of calls, as (action, whose, round)."""
-    program = []
+class Recorder(TorchDispatchMode):
+    """A word is a row of the workspace, or an offset in one of the group's successive boards."""
 
-    def wait(address, value, seconds):
-        program.append(("wait", (address - step._base) // protocol._PAGE, value))
-        return True
+    def __init__(self, communicator):
+        super().__init__()
+        self.wire, self.program, self.exchanges, self.boards = communicator.wire, [], 0, []
+        backend = communicator.backends.open(shm.SharedMemoryBackend, torch.device("cpu"))
+        self.memory = backend._rounds.memory
 
-    class Memory(bytearray):
-        def __setitem__(self, where, text):
-            program.append(("write", rank, step._round))
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        for index, tensor in enumerate(() if op.is_view else tree_leaves(args)):
+            if torch.is_tensor(tensor) and tensor.numel():
+                first = tensor.data_ptr() - self.memory.data_ptr()
+                if 0 <= first < len(self.memory):
+                    rows = range(first // ROW_BYTES, (first + tensor.nbytes) // ROW_BYTES)
+                    action = Write if op._schema.is_mutable and index == 0 else Read
+                    self.program.append(action(frozenset(rows)))
+        return op(*args, **kwargs or {})
 
-        def __getitem__(self, where):
-            peer = where.start // protocol._PAGE
-            program.append(("read", peer, step._round))
-            return b"refused\0" if dropped and peer == refusing else step._description
+    def word(self, offset):
+        if self.wire.board not in self.boards:
+            self.boards.append(self.wire.board)
+        return frozenset([(len(self.boards), offset)])
 
-    def segment(wire, header, share):
-        return SimpleNamespace(memory=Memory(header + RANKS * share), share=share)
+    def patches(self):
+        lib, add = native.lib, self.program.append
+        read, write, exchange = board.Board._read, board.Board._write, Wire.exchange
 
-    wire = SimpleNamespace(rank=rank, size=RANKS, peers=[(rank + i) % RANKS for i in (1, 2)])
-    flags = SimpleNamespace(
-        wait=wait, publish=lambda _, value: program.append(("publish", rank, value))
-    )
-    with (
-        mock.patch.object(protocol, "Segment", segment),
-        mock.patch.object(protocol, "native", SimpleNamespace(lib=flags)),
-        mock.patch.object(
-            shm, "sum_parts", lambda *_: program.append(("read all", None, step._round))
-        ),
-    ):
-        backend = shm.SharedMemoryBackend(wire, torch.device("cpu"))
-        step, dropped = backend._step, False
-        call = Call("op", torch.float32, (4,) * RANKS, 1, chunks)
-        shard, whole = torch.zeros(4, 1), torch.zeros(4 * RANKS, 1)
+        def publish(address, value):
+            add(Signal(self.word(address - self.wire.board._base), value))
+            lib.publish(address, value)
 
-        def is_shared(tensor):
-            return tensor.data_ptr() - step.halves.data_ptr() in range(step.halves.numel())
+        def wait(address, value, seconds):
+            if (reached := lib.wait(address, value, seconds)) and seconds:
+                add(Wait(self.word(address - self.wire.board._base), value))
+            return reached
 
-        def consume(piece, start):
-            if is_shared(piece):
-                owners = range(start // 4, (start + len(piece) - 1) // 4 + 1)
-                program.extend(("read", owner, step._round) for owner in owners)
+        def barrier(wire, op, value):
+            answers = exchange(wire, op, value)
+            self.exchanges += 1
+            add(Signal(frozenset([("gloo", wire.rank)]), self.exchanges))
+            add(Wait(frozenset(("gloo", peer) for peer in wire.peers), self.exchanges))
+            return answers
 
-        class Writes(TorchDispatchMode):
-            """Sees whatever torch writes there, for the backend or for its callbacks."""
+        def sum_parts(out, parts, bias):
+            out.copy_(functools.reduce(torch.add, parts))
 
-            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-                if op._schema.is_mutable and is_shared((kwargs or {}).get("out", args[0])):
-                    program.append(("write", rank, step._round))
-                return op(*args, **kwargs or {})
-
-        with Writes():
-            backend.gather(call, shard, consume)
-            if refusing is not None:
-                dropped = True
-                if rank == refusing:
-                    backend.refuse("refused")
-                else:
-                    with pytest.raises(protocol.CommunicationError):
-                        backend.gather(call, shard, consume)
-                dropped = False
-            backend.reduce_scatter(call, lambda piece, _: piece.zero_(), shard, None)
-            if chunks == 1:  # which reads the workspace once more, after its gather
-                gradient = SimpleNamespace(add=lambda gathered, _: consume(gathered, 0))
-                weight = SimpleNamespace(multiply=lambda *_: None)
-                backend.row_backward(call, shard, weight, whole, gradient)
-            backend.all_reduce(call, lambda piece, _: piece.zero_(), whole, None)
-    return program
+        flags = SimpleNamespace(lib=SimpleNamespace(publish=publish, wait=wait), WHY_MISSING=None)
+        return [
+            mock.patch.object(board, "native", flags),
+            mock.patch.multiple(
+                board.Board,
+                _read=lambda b, at: add(Read(self.word(at))) or read(b, at),
+                _write=lambda b, at, text: add(Write(self.word(at))) or write(b, at, text),
+            ),
+            mock.patch.object(Wire, "exchange", barrier),
+            mock.patch.object(shm, "sum_parts", sum_parts),
+            self,
+        ]
 
 
-def find_fault(programs, halves=2):
-    """A state is each rank's position; counters and memory follow from it."""
-
-    def latest(rank, position, action, half=None):
-        done = (r for a, _, r in programs[rank][:position] if a == action)
-        return max((r for r in done if half is None or r % halves == half), default=0)
-
-    def is_stale(state, owner, round):
-        unfinished = ("write", owner, round) in programs[owner][state[owner] :]
-        return unfinished or latest(owner, state[owner], "write", round % halves) != round
-
-    seen, frontier = set(), deque([(0,) * RANKS])
-    while frontier:
-        state, successors = frontier.popleft(), set()
-        running = [rank for rank in range(RANKS) if state[rank] < len(programs[rank])]
-        for rank in running:
-            action, owner, round = programs[rank][state[rank]]
-            if action == "wait" and latest(owner, state[owner], "publish") < round:
-                continue
-            owners = {"read": [owner], "read all": range(RANKS)}.get(action, [])
-            if any(is_stale(state, owner, round) for owner in owners):
-                return f"rank {rank} reads the wrong data in round {round}"
-            # Layouts change between calls, so a write may land on any rank's part of the half.
-            for other in range(RANKS) if action == "write" else ():
-                ahead = programs[other][state[other] :]
-                if any(
-                    "read" in a and r < round and (round - r) % halves == 0 for a, _, r in ahead
-                ):
-                    return f"rank {rank} overwrites what rank {other} still reads"
-            successors.add((*state[:rank], state[rank] + 1, *state[rank + 1 :]))
-        if running and not successors:
-            return "deadlock"
-        frontier += successors - seen
-        seen |= successors
-    return None
+def record(seed):
+    os.environ["TP_LAYERS_WORKSPACE_MB"] = "0.25"
+    groups = [group_of(None, "shm", chunks) for chunks in (None, None, 2)]
+    group, shared = groups[0], random.Random(seed)
+    own = random.Random(seed * RANKS + dist.get_rank())
+    recorder = Recorder(group.communicator)
+    with contextlib.ExitStack() as stack:
+        for patch in recorder.patches():
+            stack.enter_context(patch)
+        interleave(groups, 30, shared, own, longest=600)
+        for refuses in (False, True):
+            earlier = Transfer(group, "gather", [5] * RANKS)
+            if refuses and group.rank == seed % RANKS:
+                group.refuse(ValueError("planted"))
+            else:
+                with pytest.raises(RankMismatchError):
+                    Transfer(group, "gather", [90] * RANKS, details=str(group.rank)).check()
+            interleave(groups, 8, shared, own, longest=600)
+            earlier.check()
+    return recorder.program
 
 
-@pytest.mark.parametrize("refusing, chunks", [(None, 1), (None, 2), (0, 2), (1, 1), (2, 2)])
-def test_no_interleaving_goes_wrong(refusing, chunks):
-    assert find_fault([record(rank, refusing, chunks) for rank in range(RANKS)]) is None
+def fault_in(programs):
+    return find_fault([[Kernel("its thread", "program", [program])] for program in programs])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_interleaving_goes_wrong(seed):
+    assert fault_in(run_ranks(RANKS, record, seed=seed)) is None
 
 
 def test_planted_bugs_are_found():
-    programs = [record(rank) for rank in range(RANKS)]
-    assert "overwrites" in find_fault(programs, halves=1)
-    without_a_wait = [step for step in programs[0] if step != ("wait", 2, 3)]
-    assert "wrong data" in find_fault([without_a_wait, *programs[1:]])
-    early = programs[0].index(("publish", 0, 1))
-    copy_last = [*programs[0][: early - 1], *programs[0][early - 1 : early + 1][::-1]]
-    assert "wrong data" in find_fault([copy_last + programs[0][early + 1 :], *programs[1:]])
-    never_publishing = [step for step in programs[0] if step[0] != "publish"]
-    assert find_fault([never_publishing, *programs[1:]]) == "deadlock"
+    programs = run_ranks(RANKS, record, seed=0)
 
+    def on(counter, action, kind):
+        offsets = [
+            word[1] for word in action.words if isinstance(word, tuple) and word[0] != "gloo"
+        ]
+        return isinstance(action, kind) and any(at % board._PAGE == counter for at in offsets)
 
-def test_forgetting_to_catch_up_after_a_dropped_call_is_found():
-    begin = protocol.Lockstep.begin
+    def without(kind, counter):
+        return [[a for a in programs[0] if not on(counter, a, kind)], *programs[1:]]
 
-    def forgetful(self, *arguments):
-        self._unheard = []
-        return begin(self, *arguments)
+    def one_step_early(counter):
+        program = list(programs[0])
+        for at, action in enumerate(programs[0]):
+            if on(counter, action, Signal):
+                program[at - 1], program[at] = program[at], program[at - 1]
+        return [program, *programs[1:]]
 
-    with mock.patch.object(protocol.Lockstep, "begin", forgetful):
-        assert find_fault([record(rank, refusing=1) for rank in range(RANKS)]) is not None
+    for counter in (board._ANNOUNCED, board.PUBLISHED, board.RELEASED):
+        assert "race" in fault_in(without(Wait, counter))
+        assert "race" in fault_in(one_step_early(counter))
+        assert "deadlock" in fault_in(without(Signal, counter))
 
 
 def test_counters_may_wrap():
-    from tp_layers.kernels.compute.native import lib
-
-    flag = torch.zeros(2, dtype=torch.int32)
+    lib, flag = native.lib, torch.zeros(2, dtype=torch.int32)
     lib.publish(flag.data_ptr(), 2**32 - 1)
     assert not lib.wait(flag.data_ptr(), 2**32, 0.01)
     lib.publish(flag.data_ptr(), 2**32)

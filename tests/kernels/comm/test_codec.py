@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tp_layers import ColumnParallelLinear, RowParallelLinear, gather_sequence
 from tp_layers.kernels import BackendUnavailableError, FallbackWarning, RankMismatchError, coc_ops
-from tp_layers.kernels.backends.reference import ReferenceBackend
+from tp_layers.kernels.backends.plain import PlainBackend
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.recipes.verify.int8_cases import check_compressed_op
 from tp_layers.recipes.verify.layer_cases import check_mlp
@@ -99,18 +99,20 @@ def test_what_stays_exact():
     assert torch.equal(gather_sequence(INT8.share(whole)), whole)
 
 
-@pytest.mark.parametrize("backend", ["shm", "pipeline", "plain"])
+@pytest.mark.parametrize("one_host", [True, False])
 @on_ranks(2)
-def test_ranks_that_disagree_all_get_an_error_and_go_on(backend):
-    at, rank = INT8._replace(backend=backend), dist.get_rank()
-    gather_sequence(torch.ones(2, 2))  # the group is in use already
-    if backend != "shm":  # which compares every call, and so needs no early warning
-        with pytest.raises(RankMismatchError, match="compress=int8"):
-            check_op(at._replace(compress="int8" if rank else None), OPS[0], [2, 2], 4, [4, 4])
-    for op in OPS:
-        with pytest.raises(RankMismatchError, match="compress=int8"):
-            check_compressed_op(at._replace(compress="int8" if rank else None), op, [9, 9], 128)
-    check_compressed_op(at, OPS[0], [9, 9], 128)
+def test_ranks_that_come_to_disagree_all_get_an_error_and_go_on(one_host):
+    if not one_host:
+        os.environ["TP_LAYERS_SHM_DIR"] = "/missing"
+    own = "int8" if dist.get_rank() else None
+    for backend in ["pipeline", "plain", "reference"] + ["shm"] * one_host:
+        at = Setting(backend)
+        for op in OPS:
+            check_op(at, op, [9, 9], 128, [8, 8])
+            check_compressed_op(at._replace(compress="int8"), op, [9, 9], 128)
+            with pytest.raises(RankMismatchError, match="compress=int8"):
+                check_compressed_op(at._replace(compress=own), op, [9, 9], 128)
+        check_mlp(at, (24, 3, 128), 33)
 
 
 @on_ranks(2)
@@ -119,7 +121,7 @@ def test_bad_settings_are_named():
     with pytest.raises(ValueError, match="compress must be \"int8\" if it is set, got 'fp8'"):
         coc_ops.matmul_all_reduce(x, weight, out, compress="fp8")
     with (
-        mock.patch.object(ReferenceBackend, "compresses", False),
+        mock.patch.object(PlainBackend, "compresses", False),
         pytest.raises(BackendUnavailableError, match="it cannot compress"),
     ):
         coc_ops.matmul_all_reduce(x, weight, out, compress="int8", backend="plain")

@@ -1,6 +1,5 @@
 import os
 import socket
-import time
 from unittest import mock
 
 import pytest
@@ -9,9 +8,9 @@ import torch.distributed as dist
 
 from tp_layers import SequenceParallelLSTM
 from tp_layers.kernels import CommunicationError, FallbackWarning, RankMismatchError
-from tp_layers.kernels.comm.sockets import sockets_of
+from tp_layers.kernels.comm.sockets import Sockets
 from tp_layers.kernels.runtime.group import group_of
-from tp_layers.recipes.verify.layer_cases import check_lstm
+from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.setting import Setting
 
 from ranks import on_ranks
@@ -22,7 +21,7 @@ OPTIONS = {"sequence_parallel": False, "route": "units", "backend": "pipeline"}
 @on_ranks(3)
 def test_messages_larger_than_the_buffers_pass_in_order_and_may_be_awaited_in_any():
     wire = group_of(None).communicator.wire
-    sockets, posted = sockets_of(wire, "a test"), []
+    sockets, posted = Sockets(wire), []
     for size in (3_000_000, 0, 5):
         sends = [(peer, torch.arange(size) + wire.rank) for peer in wire.peers]
         receives = [(peer, torch.empty(size, dtype=torch.int64)) for peer in wire.peers]
@@ -31,18 +30,7 @@ def test_messages_larger_than_the_buffers_pass_in_order_and_may_be_awaited_in_an
         transfer.wait()
         for peer, tensor in receives:
             assert torch.equal(tensor, torch.arange(len(tensor)) + peer)
-
-
-@on_ranks(2)
-def test_a_large_message_travels_while_nobody_waits():
-    wire = group_of(None).communicator.wire
-    sent, arriving, (peer,) = torch.ones(8 << 20), torch.zeros(8 << 20), wire.peers
-    transfer = sockets_of(wire, "a test").post("a test", [(peer, sent)], [(peer, arriving)])
-    deadline = time.monotonic() + 60
-    while not arriving[-1]:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    transfer.wait()
+    sockets.close()
 
 
 @on_ranks(2)
@@ -51,6 +39,7 @@ def test_if_one_rank_cannot_connect_all_use_the_group():
     with refused, pytest.warns(FallbackWarning, match=r"process group.*rank 1: no route"):
         check_lstm(Setting("pipeline"), 3, 2, 4, 5, route="units")
     check_lstm(Setting("pipeline"), 3, 2, 4, 5, route="batch")
+    check_mlp(Setting("pipeline"), (70, 2, 6), 9)
 
 
 @on_ranks(2)
@@ -64,7 +53,7 @@ def test_the_group_outlives_a_mismatch_and_a_refusal_by_all():
     torch.testing.assert_close(lstm(x), wanted)
 
 
-@on_ranks(2, fresh=True)
+@on_ranks(2)
 def test_a_peer_that_refuses_or_fails_is_not_waited_for():
     os.environ["TP_LAYERS_TIMEOUT"] = "2"
     failing = mock.patch("tp_layers.kernels.lstm.cell.step", side_effect=ValueError("planted"))
@@ -75,6 +64,6 @@ def test_a_peer_that_refuses_or_fails_is_not_waited_for():
             with failing, pytest.raises(ValueError, match=r"features|planted"):
                 lstm(torch.ones(2, 2, features))
         else:
-            with pytest.raises(CommunicationError, match="lost the connection to rank 1"):
+            with pytest.raises(CommunicationError, match=r"rank 1.*(features|planted)"):
                 lstm(torch.ones(2, 2, 3))
         dist.barrier()

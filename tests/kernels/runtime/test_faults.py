@@ -26,11 +26,18 @@ def call(backend, op="matmul_reduce_scatter", rows=300, width=8, dtype=torch.flo
     check_op(Setting(backend, dtype, chunks=chunks), op, [rows] * size, width, [8] * size)
 
 
+def apart_unless_on_shm(backend):
+    """As ranks on several hosts, which share no memory."""
+    if backend != "shm":
+        os.environ["TP_LAYERS_SHM_DIR"] = "/missing"
+
+
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def lose_rank_1(backend, when):
+    apart_unless_on_shm(backend)
     if when != "before the first call":
         call(backend)
     if when == "leaving a child" and os.fork() == 0:  # as a data loader's worker would
@@ -58,13 +65,16 @@ def lose_rank_1(backend, when):
             for when in ("before the first call", "exiting", "in the middle")
         ),
         ("shm", "leaving a child"),
+        ("pipeline", "leaving a child"),
     ],
 )
 def test_a_dead_rank_is_named(backend, when):
     assert run_ranks(3, lose_rank_1, fresh=True, backend=backend, when=when) == [None, DIED, None]
 
 
-def lose_rank_1_which_only_rank_0_notices_at_once(flag):
+def lose_rank_1_which_only_rank_0_notices_at_once(flag, transport):
+    apart_unless_on_shm("pipeline")
+    os.environ["GLOO_DEVICE_TRANSPORT"] = transport  # any but TCP keeps the data on gloo
     call("pipeline")
     if dist.get_rank() == 1:
         time.sleep(0.2)  # rank 2 has posted to everyone by now, and waits for rank 0 first
@@ -78,9 +88,10 @@ def lose_rank_1_which_only_rank_0_notices_at_once(flag):
     return flag.exists()
 
 
-def test_a_rank_that_sees_a_death_first_does_not_strand_the_others(tmp_path):
-    body = lose_rank_1_which_only_rank_0_notices_at_once
-    assert run_ranks(3, body, fresh=True, flag=tmp_path / "woken") == [True, DIED, True]
+@pytest.mark.parametrize("transport", ["TCP", "TCP_TLS"])
+def test_a_rank_that_sees_a_death_first_does_not_strand_the_others(tmp_path, transport):
+    body, flag = lose_rank_1_which_only_rank_0_notices_at_once, tmp_path / "woken"
+    assert run_ranks(3, body, fresh=True, flag=flag, transport=transport) == [True, DIED, True]
 
 
 @on_ranks(2, fresh=True)
@@ -96,7 +107,7 @@ def lose_rank_1_in_a_collective():
     call("plain", "all_gather_matmul")
     if dist.get_rank() == 1:
         die()
-    with pytest.raises(CommunicationError, match=r"lost the connection to .*rank 1"):
+    with pytest.raises(CommunicationError, match=r"all_gather_matmul: .*rank 1"):
         call("plain", "all_gather_matmul")
 
 
@@ -152,10 +163,10 @@ def test_ctrl_c_interrupts_a_wait(backend, op):
             call(backend)
 
 
-@pytest.mark.parametrize("backend, check", [("shm", "0"), ("pipeline", "1"), ("reference", "1")])
+@pytest.mark.parametrize("backend", ["shm", "pipeline", "plain", "reference"])
 @on_ranks(3)
-def test_disagreement_shows_both_sides_and_the_group_goes_on(backend, check):
-    os.environ["TP_LAYERS_CHECK"] = check
+def test_disagreement_shows_both_sides_and_the_group_goes_on(backend):
+    apart_unless_on_shm(backend)
     for odd, theirs, ours in [
         ({"op": "all_gather_matmul"}, "all_gather_matmul", "matmul_reduce_scatter"),
         ({"dtype": torch.float16}, "float16", "float32"),
@@ -176,7 +187,7 @@ def test_disagreement_shows_both_sides_and_the_group_goes_on(backend, check):
 def test_different_environments_are_caught_at_the_first_call(name, value):
     if dist.get_rank() == 1:
         os.environ[f"TP_LAYERS_{name}"] = value
-    with pytest.raises(RankMismatchError, match=f"rank 0: backend shm.*\n.*rank 1: .*{value}"):
+    with pytest.raises(RankMismatchError, match=f"rank 0: .*backend.*\n.*rank 1: .*{value}"):
         call(None)
 
 
@@ -204,11 +215,10 @@ def bad_arguments():
         yield good, good | change, message
 
 
-@pytest.mark.parametrize("backend, check", [("shm", "0"), ("pipeline", "1")])
+@pytest.mark.parametrize("backend", ["shm", "pipeline", "reference"])
 @on_ranks(2)
-def test_one_ranks_bad_argument_reaches_the_others(backend, check):
-    call(backend)
-    os.environ["TP_LAYERS_CHECK"] = check
+def test_one_ranks_bad_argument_reaches_the_others(backend):
+    apart_unless_on_shm(backend)
     for good, bad, message in bad_arguments():
         own_fault = dist.get_rank() == 1
         with pytest.raises(
@@ -228,27 +238,12 @@ def test_the_group_survives_bad_arguments_on_all_ranks(backend):
     call(backend)
 
 
-@pytest.mark.parametrize("backend", ["pipeline", "reference"])
-@on_ranks(2, fresh=True)
-def test_without_shm_a_later_call_never_pairs_with_a_refused_one(backend):
-    call(backend)
-    good, bad, _ = next(bad_arguments())
-    if dist.get_rank() == 1:
-        with pytest.raises(ValueError):
-            coc_ops.matmul_reduce_scatter(**bad, backend=backend)
-    message = ["lost the connection to rank 1", "failed earlier: this rank refused"][
-        dist.get_rank()
-    ]
-    with pytest.raises(CommunicationError, match=message):  # long before the group's timeout
-        coc_ops.matmul_reduce_scatter(**good, backend=backend)
-
-
 @on_ranks(2)
 def test_a_peer_that_goes_to_another_backend_is_a_mismatch_on_shm():
     os.environ["TP_LAYERS_WORKSPACE_MB"] = "0.07"
     call(None)
     for odd in ({"backend": "pipeline"}, {"backend": None, "rows": 1, "width": 8192}):
-        with pytest.raises(RankMismatchError, match=r"on backend (pipeline|auto), not shm"):
+        with pytest.raises(RankMismatchError, match=r"backend pipeline|width=8192"):
             call(**odd if dist.get_rank() else {"backend": None})
         call(None)
 
@@ -259,17 +254,20 @@ def test_the_two_outputs_may_not_overlap():
         coc_ops.all_gather_matmul_v2(square, square, out, out.T)
 
 
-@on_ranks(3)
-def test_an_exception_in_the_middle_of_a_call_reaches_the_others():
+@pytest.mark.parametrize("backend", ["shm", "pipeline", "plain"])
+@on_ranks(3, fresh=True)
+def test_an_exception_in_the_middle_of_a_call_reaches_the_others(backend):
+    apart_unless_on_shm(backend)
+    call(backend)
     if dist.get_rank() == 1:
         with (
             mock.patch.object(gemm.Weight, "multiply", side_effect=MemoryError("no room")),
             pytest.raises(MemoryError),
         ):
-            call("shm")
+            call(backend)
     else:
         with pytest.raises(CommunicationError, match="rank 1 failed: MemoryError: no room"):
-            call("shm")
+            call(backend)
 
 
 @pytest.mark.parametrize("name, value", [("BACKEND", "smh"), ("CHUNKS", "0"), ("CHUNKS", "two")])

@@ -18,11 +18,13 @@ import torch
 import torch.distributed as dist
 
 from tp_layers.kernels import CommunicationError, FallbackWarning, coc_ops
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.kernels.stats import busiest_backend, stats
 from tp_layers.recipes.verify.layer_cases import check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
 
+from open_transfers import KINDS, Transfer
 from ranks import DIED, on_ranks, run_ranks
 
 
@@ -63,11 +65,10 @@ def segments():
 
 def work_and_die(folder):
     work_in([folder] * 2)
-    ((name, status),) = (
-        (name, status) for name, status in segments().items() if str(folder) in name
-    )
-    assert name.endswith("(deleted)") and stat.S_IMODE(status.st_mode) == 0o600
-    assert status.st_size <= 2 * (16 * 2**20 + 4096)
+    ours = {name: status for name, status in segments().items() if str(folder) in name}
+    for name, status in ours.items():
+        assert name.endswith("(deleted)") and stat.S_IMODE(status.st_mode) == 0o600
+    assert sorted(status.st_size for status in ours.values()) == [2 * 16384, 2 * 16 * 2**20]
     dist.barrier()
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -136,7 +137,7 @@ def test_threads(backend):
         check_mlp(
             Setting(backend), (4, 3), 5, call=lambda model, x: threads.submit(model, x).result()
         )
-    assert threading.active_count() <= 5
+    assert threading.active_count() <= 1 + 3 * 2  # at most two for each group
 
 
 def peak_growth(action):
@@ -192,15 +193,22 @@ def test_more_than_2_to_the_31_elements():
 def soak(calls):
     os.environ["TP_LAYERS_WORKSPACE_MB"] = "0.07"
     size, shared, own = dist.get_world_size(), random.Random(0), random.Random(dist.get_rank())
+    started = []
     for seed in range(calls):
         dtype = shared.choice([torch.float32, torch.bfloat16, torch.float16, torch.float64])
-        backend = "pipeline" if shared.random() < 0.05 else "shm"
+        backend = shared.choices(["shm", "pipeline", "plain"], [85, 12, 3])[0]
         at = Setting(backend, dtype, chunks=shared.choice([None, None, 2, 3]))
         longest = shared.choice([3, 20, 20, 300])
         splits, local = ([shared.randint(0, n) for _ in range(size)] for n in (longest, 12))
         if own.random() < 0.03:
             time.sleep(own.random() / 300)  # on both sides of where a waiter falls asleep
-        check_op(at, shared.choice(OPS), splits, shared.randint(0, 48), local, seed=seed)
+        if shared.random() < 0.3:  # it stays open through this rank's next few calls
+            group = group_of(None, backend, at.chunks)
+            started.append(Transfer(group, shared.choice(KINDS), splits, 8, seed))
+        else:
+            check_op(at, shared.choice(OPS), splits, shared.randint(0, 48), local, seed=seed)
+        while started and (own.random() < 0.2 or seed == calls - 1):
+            started.pop(own.randrange(len(started))).check()
     return calls
 
 

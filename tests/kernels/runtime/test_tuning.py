@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import warnings
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -15,7 +16,9 @@ import torch.distributed as dist
 
 from tp_layers import ColumnParallelLinear, functional, stats
 from tp_layers.autograd import Plan
-from tp_layers.kernels import FallbackWarning, RankMismatchError
+from tp_layers.kernels import FallbackWarning, RankMismatchError, errors
+from tp_layers.kernels.backends import registry
+from tp_layers.kernels.backends.pipeline.backend import PipelineBackend
 from tp_layers.kernels.runtime import tuning, tuning_cache
 from tp_layers.kernels.runtime.group import group_of
 from tp_layers.recipes.verify.layer_cases import check_mlp
@@ -30,13 +33,13 @@ def timing(cache, **seconds):
     """Each candidate takes seconds[its name with underscores], or 1. Yields what was timed."""
     now, timed, time_all = [0.0], [], tuning._time_all
 
-    def with_our_clock(wire, name, candidates, rehearse):
-        def run(candidate):
-            rehearse(candidate)
-            now[0] += seconds.get(str(candidate).replace(" ", "_"), 1)
+    def with_our_clock(name, candidates, trial):
+        def run(*candidate):
+            trial.run(*candidate)
+            now[0] += seconds.get(str(tuning.Candidate(*candidate)).replace(" ", "_"), 1)
 
         timed.append(name)
-        return time_all(wire, name, candidates, run)
+        return time_all(name, candidates, mock.Mock(wraps=trial, run=run, wire=trial.wire))
 
     with (
         mock.patch.dict(os.environ, TP_LAYERS_TUNE="1", TP_LAYERS_CACHE_DIR=str(cache)),
@@ -101,6 +104,57 @@ def test_timing_leaves_gradients_and_random_state_alone(tmp_path, winner):
         functional.column(x, weight, None, Plan(group_of(None), True, sink=sink)).sum().backward()
         assert len(timed) == 10 and (main_grad == 1256).all() and (x.grad == 6).all()
         assert torch.equal(torch.get_rng_state(), state)
+
+
+def faulty(fault):
+    """It passes the self-check, which has 512 rows. `fault` strikes rank 1 at 130 rows."""
+
+    def matmul_reduce_scatter(self, call, input, weight, out, bias):
+        strikes = call.splits[0] == 130 and self.wire.rank == 1
+        if strikes and fault == "raises before it sends":
+            raise RuntimeError("planted")
+        if strikes and fault == "forgets the bias":
+            bias = None
+        result = torch.empty_like(out)
+        PipelineBackend.matmul_reduce_scatter(self, call, input, weight, result, bias)
+        if strikes and fault == "raises":
+            raise RuntimeError("planted")
+        result[-1, -1] += strikes and fault == "misses by one"
+        if not (strikes and fault == "writes nothing"):
+            out.copy_(result)
+
+    members = {"name": "mine", "trusted": False, "matmul_reduce_scatter": matmul_reduce_scatter}
+    return type("Faulty", (PipelineBackend,), members | {"chunk_counts": lambda *_: [None]})
+
+
+@pytest.mark.parametrize("one_host", [True, False])
+@on_ranks(2)
+def test_a_candidate_that_is_wrong_at_the_calls_own_shape_is_dropped_by_all(tmp_path, one_host):
+    if not one_host:
+        os.environ["TP_LAYERS_SHM_DIR"] = "/missing"
+    faults = ["misses by one", "writes nothing", "forgets the bias", "raises"]
+    for fault in [None, *faults, "raises before it sends"]:
+        backends = {"mine": faulty(fault), **registry.backends()}
+        dropped = pytest.warns(FallbackWarning, match="not using mine for matmul_reduce_scatter")
+        errors._warned.clear()
+        with (
+            mock.patch.dict(registry.backends(), backends, clear=True),
+            timing(tmp_path, mine=0.1, pipeline_in_1=0.5),
+            dropped if fault else contextlib.nullcontext(),
+        ):
+            assert backend_of(130, dist.new_group()) == ("pipeline" if fault else "mine"), fault
+
+
+@pytest.mark.parametrize("compress", [None, "int8"])
+@on_ranks(2)
+def test_no_right_candidate_is_dropped(tmp_path, compress):
+    os.environ["TP_LAYERS_SHM_DIR"] = "/missing"
+    with timing(tmp_path) as timed, warnings.catch_warnings():
+        warnings.filterwarnings("error", "tp-layers: not using")
+        for options in ({}, {"sequence_parallel": False}):
+            at = Setting(dtype=torch.bfloat16, compress=compress)
+            check_mlp(at, (128, 2, 128), 600, tolerance=0.05, **options)
+    assert len(timed) == 6
 
 
 @on_ranks(2)

@@ -11,9 +11,7 @@ import torch.distributed as dist
 from tp_layers import stats
 from tp_layers.kernels import coc_ops
 from tp_layers.kernels.backends.peer import PeerBackend
-from tp_layers.kernels.backends.plain import PlainBackend
-from tp_layers.kernels.backends.transport import Transport
-from tp_layers.kernels.comm import wire
+from tp_layers.kernels.comm import p2p
 from tp_layers.kernels.comm.symmetric_memory import SymmetricMemory
 
 from simulator import calibration, fake_gpu, lstm, timeline
@@ -53,8 +51,8 @@ def seconds(trace, machine=H100):
 def check_planted_races_are_found():
     with megatron_on(H100, 4) as gpu:
         for backend, planted in [
-            ("plain", mock.patch.object(wire.Transfer, "wait", lambda self: None)),
-            ("pipeline", mock.patch.object(wire.Transfer, "wait", lambda self: None)),
+            ("plain", mock.patch.object(p2p._Transfer, "order_stream", lambda self: None)),
+            ("pipeline", mock.patch.object(p2p._Transfer, "order_stream", lambda self: None)),
             ("peer", mock.patch.object(fake_gpu._CudaStream, "wait_stream", lambda *_: None)),
             ("peer", mock.patch.object(PeerBackend, "_publish", _publish_with_an_early_event)),
         ]:
@@ -139,8 +137,7 @@ def check_both_sides_are_treated_alike():
 
 def check_one_gradient_after_the_other_loses_to_stock():
     with megatron_on(H100, 8) as gpu:
-        with mock.patch.object(PlainBackend, "column_backward", Transport.column_backward):
-            ours = passes(gpu, FC1, backend="plain")[1]
+        ours = passes(gpu, FC1, backend="reference")[1]
         assert seconds(ours) > 1.2 * seconds(passes(gpu, FC1)[1])
 
 

@@ -24,6 +24,7 @@ from tp_layers.kernels import custom_op
 from tp_layers.kernels.backends import Backend
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.runtime import tuning
+from tp_layers.kernels.runtime.trial import Trial
 
 from simulator import timeline
 from simulator.trace import Barrier, Collective, Gemm, MemoryPass, Messages, Stream, Trace, races
@@ -352,6 +353,7 @@ def _stand_ins(gpu):
     # Fake tensors hold no values, so there is nothing to exchange or to check.
     yield mock.patch.object(Wire, "exchange", exchange)
     yield mock.patch.object(Backend, "trusted", True)
+    yield mock.patch.multiple(Trial, why_wrong=lambda *_: None, prepare_timing=lambda _: None)
     # Predicted times have no noise.
     yield mock.patch.multiple(tuning, clock=gpu.clock, _ROUNDS=1)
     # Our ops take their usual eager route, as if nothing watched them.

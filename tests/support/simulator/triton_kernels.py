@@ -176,7 +176,7 @@ def _import_without_triton(module):
     real = {name: sys.modules[name] for name in stand_ins if name in sys.modules}
     sys.modules.update(stand_ins)
     try:
-        return importlib.import_module(f"tp_layers.kernels.backends.triton.{module}")
+        return importlib.import_module(f"tp_layers.kernels.{module}")
     finally:
         for name in stand_ins:
             del sys.modules[name]
@@ -251,8 +251,9 @@ def _bytes(tensors):
 @contextlib.contextmanager
 def triton_kernels(gpu):
     """In `fake_gpu`, this lets `backend="triton"` and the codec's kernels work without Triton."""
-    workspace, launches = _import_without_triton("schedules").Workspace, _Launches(gpu)
-    begin, send, int8 = workspace.begin, workspace.send, _import_without_triton("int8")
+    workspace = _import_without_triton("backends.triton.schedules").Workspace
+    int8 = _import_without_triton("compute.triton.int8")
+    launches, begin, send = _Launches(gpu), workspace.begin, workspace.send
 
     def sending(self, half):
         first = len(gpu.trace.launches)

@@ -115,7 +115,7 @@ def check_kernel(kernel, gpu, aligned):
 
 
 def check_int8_kernels(gpu, dtype):
-    from tp_layers.kernels.backends.triton import int8
+    from tp_layers.kernels.compute.triton import int8
 
     with (compiler := Compiler(gpu)).compiling():
         for count, rows in ((1, 1), (7, 48), (2, 999)):

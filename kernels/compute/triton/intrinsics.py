@@ -3,9 +3,9 @@
 import triton
 
 if triton.knobs.runtime.interpret:
-    from tp_layers.kernels.backends.triton import interpreted as _chosen
+    from tp_layers.kernels.compute.triton import interpreted as _chosen
 else:
-    from tp_layers.kernels.backends.triton import ptx as _chosen  # type: ignore[no-redef]
+    from tp_layers.kernels.compute.triton import ptx as _chosen  # type: ignore[no-redef]
 
 load_acquire = _chosen.load_acquire
 store_release = _chosen.store_release

@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_layers.kernels.backends.triton.intrinsics import dot, rounded
-from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.kernels.compute.int8 import BLOCK, largest_value, packed_width
+from tp_layers.kernels.compute.triton.intrinsics import dot, rounded
 
 _BLOCKS = 64  # for each program
 
@@ -125,4 +124,9 @@ def _device_of(tensor: Tensor) -> AbstractContextManager[None]:
 
 def _tiling(values: Tensor) -> tuple[tuple[int], tuple[int, int, int]]:
     rows, width = values.shape
-    return (ceil_div(rows * ceil_div(width, BLOCK), _BLOCKS),), (rows, width, packed_width(width))
+    programs = triton.cdiv(rows * triton.cdiv(width, BLOCK), _BLOCKS)
+    return (programs,), (
+        rows,
+        width,
+        packed_width(width),
+    )

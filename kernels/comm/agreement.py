@@ -1,0 +1,69 @@
+"""CPU ranks tell each other what every call is, and check that before they trust its data.
+
+Calls are numbered. A description leaves when its call starts, and nobody waits for the peers' then.
+All ranks read all descriptions in order, so all find the same first call on which any two differ.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Any, NamedTuple
+
+from tp_layers.kernels.comm.p2p import Post, start_swap
+from tp_layers.kernels.comm.peers import TEXT_BYTES, Peers, decode
+from tp_layers.kernels.errors import RankMismatchError, mismatch
+
+MOST_UNCHECKED = 8  # a rank that is this many calls ahead waits for its peers
+
+
+class Dispute(NamedTuple):
+    number: int
+    error: RankMismatchError
+
+
+class Agreement(ABC):
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self.number = 0  # of the latest call
+        self.dispute: Dispute | None = None  # from that call on, nothing that travels is valid
+        self._unchecked: deque[tuple[int, str, bytes, Any]] = deque()
+
+    def announce(self, op: str, description: bytes) -> None:
+        """Begins the next call. `description` comes from `encode`."""
+        if len(self._unchecked) >= MOST_UNCHECKED:
+            self.check(self._unchecked[0][0])
+        self.number += 1
+        self._unchecked.append((self.number, op, description, self._send(op, description)))
+
+    def check(self, last: int) -> None:
+        """Waits until all peers have begun the calls up to `last`, and raises if any differs."""
+        while self._unchecked and self._unchecked[0][0] <= last:
+            number, op, own, ticket = self._unchecked.popleft()
+            theirs = self._receive(op, number, ticket)
+            for peer in self._peers.peers:
+                if not theirs[peer].startswith(own):
+                    error = mismatch({self._peers.rank: decode(own), peer: decode(theirs[peer])})
+                    self.dispute = Dispute(number, error)
+                    self._unchecked.clear()
+                    break
+        if self.dispute is not None and self.dispute.number <= last:
+            raise RankMismatchError(*self.dispute.error.args)
+
+    @abstractmethod
+    def _send(self, op: str, description: bytes) -> Any:
+        """Returns a ticket for `_receive`."""
+
+    @abstractmethod
+    def _receive(self, op: str, number: int, ticket: Any) -> list[bytes] | dict[int, bytes]:
+        """Each peer's description, with whatever follows it."""
+
+
+class MessageAgreement(Agreement):
+    def __init__(self, peers: Peers, post: Post) -> None:
+        super().__init__(peers)
+        self._post = post
+
+    def _send(self, op: str, description: bytes) -> Any:
+        return start_swap(self._peers, self._post, op, description, TEXT_BYTES)
+
+    def _receive(self, op: str, number: int, ticket: Any) -> list[bytes]:
+        return ticket.wait()

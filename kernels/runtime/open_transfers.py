@@ -1,0 +1,82 @@
+"""The transfers of one group that have outlived the calls that started them."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tp_layers.kernels.comm.call import Call
+from tp_layers.kernels.comm.pending import Pending
+from tp_layers.kernels.errors import CommunicationError, RankMismatchError
+
+_Result = TypeVar("_Result")
+
+MOST_OPEN = 256
+
+
+@dataclass(eq=False)
+class _Entry:
+    op: str
+    number: int  # of its call
+    nbytes: int  # 0 once it is over
+    transfer: Pending[Any]  # held here, so that its buffers outlive a caller that drops it
+    handle: "weakref.ref[Pending[Any]] | None" = None  # what the caller has
+
+
+class OpenTransfers:
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []  # oldest first
+
+    def add(
+        self, call: Call, number: int, transfer: Pending[_Result], guarded: Callable[..., Any]
+    ) -> Pending[_Result]:
+        """Returns the caller's handle, which waits through guarded(op, step)."""
+        entry = _Entry(call.op, number, _buffer_bytes(call), transfer)
+        handle = Pending(functools.partial(guarded, call.op, self._finish, entry))
+        entry.handle = weakref.ref(handle)
+        self._entries.append(entry)
+        return handle
+
+    def make_room(self, call: Call, workspace_bytes: int) -> None:
+        """Finishes the oldest until the rest fit the workspace together with `call`."""
+        if not self._entries:
+            return
+        excess = _buffer_bytes(call) + sum(e.nbytes for e in self._entries) - workspace_bytes
+        for entry in self._entries:
+            if excess >= 0:
+                excess -= entry.nbytes
+                entry.transfer.wait()
+                entry.nbytes = 0
+
+    def end_from(self, number: int, error: RankMismatchError) -> None:
+        """Those before that call are valid, and finish now. The others raise when waited for."""
+
+        def fail() -> None:
+            raise RankMismatchError(*error.args)
+
+        entries, self._entries = self._entries, []
+        for entry in entries:
+            if entry.number < number:
+                entry.transfer.wait()
+            else:
+                entry.transfer = Pending(fail)
+
+    def check_none_is_forgotten(self, op: str) -> None:
+        for entry in self._entries:
+            if len(self._entries) >= MOST_OPEN or entry.handle is None or entry.handle() is None:
+                raise CommunicationError(f"{op}: an earlier {entry.op} was never waited for")
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def _finish(self, entry: _Entry) -> Any:
+        result = entry.transfer.wait()
+        if entry in self._entries:
+            self._entries.remove(entry)
+        return result
+
+
+def _buffer_bytes(call: Call) -> int:
+    """At most the matrix as it leaves, and as it arrives."""
+    return 2 * sum(call.splits) * call.row_bytes
