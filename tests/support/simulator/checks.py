@@ -176,6 +176,15 @@ def check_calls_on_two_streams_do_not_race_for_the_workspace():
                 gpu.record(run)
 
 
+def check_control_messages_open_no_nccl_channel():
+    with megatron_on(H100, 8, TP_LAYERS_CHECK="1", TP_LAYERS_TUNE="0") as gpu:
+        for backend in (None, "plain", "peer"):
+            passes(gpu, FC1, backend=backend)
+        assert gpu.store.messages and not gpu.connected
+        passes(gpu, FC1, backend="pipeline")  # its data does travel point to point
+        assert gpu.connected == set(range(1, 8))
+
+
 def check_few_rows_do_not_take_torchs_multicast_kernel():
     with megatron_on(H100, 8) as gpu:
         linear = Linear(*FC1, 2048, options={"backend": "cuda"})

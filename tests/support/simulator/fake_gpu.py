@@ -1,6 +1,7 @@
 """Runs real code as rank 0 of a job on GPUs that do not exist, and records what it launches.
 
-Stand-ins take the place of CUDA's streams, NCCL and symmetric memory, and of nothing above them.
+Stand-ins take the place of CUDA's streams, NCCL, symmetric memory and the peers at the group's
+store, and of nothing above them.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from tp_layers.kernels import custom_op
 from tp_layers.kernels.backends import Backend
-from tp_layers.kernels.comm.wire import Wire
+from tp_layers.kernels.comm.p2p import CONTROL_TAG
 from tp_layers.kernels.runtime import tuning
 from tp_layers.kernels.runtime.trial import Trial
 
@@ -46,6 +47,8 @@ class Gpu:
         self.streams = [self.main, self.nccl]
         self.peer_storages = {}  # the peer that each mapped buffer belongs to
         self.symmetric_memories = {}  # kept alive, or a new storage could take such an id
+        self.store = _Store(self)
+        self.connected = set()  # the peers for which NCCL holds point-to-point channels
         self.trace = Trace()
         self._elapsed, self._replayed = 0.0, 0
 
@@ -168,10 +171,28 @@ class _Work(dist.Work):
         return True
 
 
+class _Store(dist.HashStore):
+    """Each peer answers as this rank does, but for its own host and GPU. A key ends in its rank."""
+
+    def __init__(self, gpu):
+        super().__init__()
+        self.gpu, self.messages = gpu, 0
+
+    def set(self, key, text):
+        self.gpu.host_waits("its peers")
+        self.messages += 1
+        host = socket.gethostname()
+        for rank in range(self.gpu.ranks):
+            its_host = host + "+" * (rank // self.gpu.machine.gpus_per_host)
+            answer = text.replace(f'"{host}"', f'"{its_host}"').replace('"GPU-0"', f'"GPU-{rank}"')
+            super().set(f"{key.removesuffix('/0')}/{rank}", answer)
+
+
 class _Nccl(dist.ProcessGroup):
     """A blocking collective runs on the current stream, and all else on NCCL's own, after it."""
 
     gpu = None
+    _device_types = (DEVICE,)
 
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
@@ -183,6 +204,9 @@ class _Nccl(dist.ProcessGroup):
     @property
     def group_name(self):
         return dist.distributed_c10d._world.pg_names[self]
+
+    def get_group_store(self):
+        return self.gpu.store
 
     def all_gather_single(self, out, shard, options):
         return self._run("all_gather", Collective(out.nbytes, self.size(), 1), shard, out, options)
@@ -206,6 +230,8 @@ class _Nccl(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def send(self, tensors, peer, tag):
+        assert tag != CONTROL_TAG, "for a control message, NCCL would hold hundreds of MiB a peer"
+        self.gpu.connected.add(peer)
         self.messages.append((True, peer, tensors[0]))
 
     def recv(self, tensors, peer, tag):
@@ -298,20 +324,8 @@ def _allow_cuda_tensors():
 
 
 def _stand_ins(gpu):
-    machine, host = gpu.machine, socket.gethostname()
+    machine = gpu.machine
     batch_isend_irecv = dist.batch_isend_irecv
-
-    def exchange(wire, op, value):
-        """Each peer answers as this rank does, but for its own host and GPU."""
-        gpu.host_waits("its peers")
-
-        def answer(rank, value):
-            if isinstance(value, list):
-                return [answer(rank, item) for item in value]
-            own = {host: f"{host}{'+' * (rank // machine.gpus_per_host)}", "GPU-0": f"GPU-{rank}"}
-            return own.get(value, value)
-
-        return [answer(rank, value) for rank in range(wire.size)]
 
     def rendezvous(memory):
         if id(memory) not in gpu.symmetric_memories:
@@ -350,8 +364,7 @@ def _stand_ins(gpu):
     yield mock.patch.object(torch._C._distributed_c10d, "_detect_dma_connectivity", nvlinks)
     yield mock.patch.object(dist, "batch_isend_irecv", batch)
     yield mock.patch.object(_Nccl, "gpu", gpu)
-    # Fake tensors hold no values, so there is nothing to exchange or to check.
-    yield mock.patch.object(Wire, "exchange", exchange)
+    # Fake tensors hold no values, so there is nothing to check.
     yield mock.patch.object(Backend, "trusted", True)
     yield mock.patch.multiple(Trial, why_wrong=lambda *_: None, prepare_timing=lambda _: None)
     # Predicted times have no noise.
