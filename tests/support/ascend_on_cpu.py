@@ -55,6 +55,8 @@ def _transfer_to_npu():
 
     for name, value in vars(cuda_on_cpu).items():
         if not name.startswith("__") and hasattr(torch.cuda, name) and name != "torch":
+            if inspect.isfunction(value):  # dynamo refuses one function under two of these names
+                value = _replacing(value, "cuda", "cpu")
             setattr(torch.cuda, name, value)
     torch.cuda.get_device_properties = lambda device=None: SimpleNamespace(name="Ascend910B3")
     capability = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")

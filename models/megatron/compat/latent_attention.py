@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.transformer import multi_latent_attention
 from torch import Tensor
 
 
-def lacks_transformer_engine() -> bool:
-    return not isinstance(multi_latent_attention.TELinear, type)
+def empty_class(stock: Any) -> type:
+    return type("Absent", (), {})
 
 
 def accept_head_sizes(stock: Callable[..., None]) -> Callable[..., None]:

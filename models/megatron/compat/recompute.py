@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from megatron.core.tensor_parallel import random
 from torch import nn
 
 
@@ -20,10 +19,6 @@ def copy_returned_parameters(stock: Callable[..., Any]) -> Any:
         return tuple(x.clone() if isinstance(x, nn.Parameter) else x for x in outputs)
 
     return staticmethod(forward)
-
-
-def lacks_transformer_engine() -> bool:
-    return not random.HAVE_TE
 
 
 def assume_no_fp8(stock: Callable[..., None]) -> Callable[..., None]:

@@ -12,7 +12,7 @@ from tp_layers.models.megatron.compat import (
     torch_adam,
     wgrad,
 )
-from tp_layers.models.megatron.installed import mindspeed_is_loaded
+from tp_layers.models.megatron.installed import has_transformer_engine, mindspeed_is_loaded
 
 
 class Repair(NamedTuple):
@@ -36,6 +36,10 @@ class Repair(NamedTuple):
 def _without_mindspeed() -> bool:
     """MindSpeed brings its own attention, norms and Adam."""
     return not mindspeed_is_loaded()
+
+
+def _without_transformer_engine() -> bool:
+    return not has_transformer_engine() and not mindspeed_is_loaded()  # which fakes the package
 
 
 _ATTENTION = "transformer.dot_product_attention:DotProductAttention"
@@ -88,7 +92,7 @@ REPAIRS = (
         ("0.13", "0.20"),
         "calls Transformer Engine where it is not installed",
         recompute.assume_no_fp8,
-        recompute.lacks_transformer_engine,
+        _without_transformer_engine,
     ),
     Repair(
         _ATTENTION,
@@ -111,8 +115,16 @@ REPAIRS = (
         "TELinear",
         ("0.16", "0.16"),
         "is a mock without Transformer Engine, and is handed to isinstance",
-        lambda stock: type("Absent", (), {}),
-        latent_attention.lacks_transformer_engine,
+        latent_attention.empty_class,
+        _without_transformer_engine,
+    ),
+    Repair(
+        _MLA,
+        "QuantizedTensor",
+        ("0.20", None),
+        "is None without Transformer Engine, and is handed to isinstance",
+        latent_attention.empty_class,
+        _without_transformer_engine,
     ),
     Repair(
         f"{_MLA}:MLASelfAttention",

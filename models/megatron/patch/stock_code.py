@@ -14,7 +14,7 @@ from tp_layers.models.megatron.installed import package_of
 
 _LIBRARIES = ("megatron", "transformer_engine")
 # These define the collectives, `Function.apply`, and decorators such as `custom_fwd`.
-_NEUTRAL = ("tp_layers", "torch", "torch_npu", "typing_extensions", "warnings")
+_NEUTRAL = ("tp_layers", "torch", "torch_npu", "contextlib", "typing_extensions", "warnings")
 
 
 def is_stock(value: Any, name: str) -> bool:

@@ -148,8 +148,13 @@ def test_zero_centered_norms_store_gamma_minus_1(kind):
             torch.testing.assert_close(parameter + 1, plain.get_parameter(name))
 
 
-@pytest.mark.timeout(120)
-@pytest.mark.parametrize("modules", [["core_attn", "mlp"], ["layernorm"]])
+@pytest.mark.parametrize(
+    "modules",
+    [
+        pytest.param(["core_attn", "mlp"], marks=pytest.mark.timeout(120)),  # stock's never ends
+        ["layernorm"],  # from 0.17, Megatron first compiles an extension for it
+    ],
+)
 @on_ranks(2)
 def test_selective_recompute_changes_no_number(modules):
     start()

@@ -34,10 +34,9 @@ def definitions(module, path):
     found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
-            source = importlib.util.resolve_name(
-                "." * node.level + node.module, module.rpartition(".")[0]
-            )
-            found += definitions(source, path)
+            relative = "." * node.level + node.module
+            source = importlib.util.resolve_name(relative, module.rpartition(".")[0])
+            found += definitions(source, path) if source.startswith("megatron.") else [node]
         elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
             found.append(node)
         elif isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
@@ -91,7 +90,9 @@ def test_the_report_shows_just_what_is_replaced():
     assert "  repaired: DotProductAttention.forward: ignores attention_backend" in str(report)
 
 
-@pytest.mark.parametrize("version, is_named", [(VERSION + "+1a2b3c", False), ("0.16.9rc0", True)])
+@pytest.mark.parametrize(
+    "version, is_named", [(VERSION + "+1a2b3c", False), (VERSION + "rc0", True)]
+)
 def test_an_untested_version_is_named(version, is_named):
     with (
         unrepaired(),

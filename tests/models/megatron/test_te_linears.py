@@ -1,5 +1,6 @@
 """Transformer Engine's layers in Megatron's wrappers, against unpatched TE and the local spec."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from tp_layers.models import patch_megatron, patch_model, unpatch_megatron
 import te_on_cpu
 from megatron_models import (
     KINDS,
+    OLDEST,
     build,
     fused_calls,
     make_config,
@@ -245,6 +247,19 @@ def test_replaced_code_of_tes_runs():
 
 
 @with_te
+def test_a_context_manager_of_tes_is_recognised():
+    """`prepare_forward` is one in TE 1.13 and 2.4."""
+    from transformer_engine.pytorch.module.base import TransformerEngineBaseModule as Base
+
+    start()
+    layer = wrapper("Column", 4, 6)
+    with mock.patch.object(
+        Base, "prepare_forward", contextlib.contextmanager(Base.prepare_forward)
+    ):
+        assert patch_model(layer).left == {}
+
+
+@with_te
 def test_tes_debug_mode_is_left_to_te():
     from transformer_engine.debug.pytorch.debug_state import TEDebugState
 
@@ -258,6 +273,7 @@ def test_tes_debug_mode_is_left_to_te():
         assert fused_calls(lambda: layer(torch.ones(2, 1, 4))) == 0 and asked.called
 
 
+@pytest.mark.skipif(OLDEST, reason="0.12 has no fused MLP")
 @with_te
 def test_the_layers_of_tes_fused_mlp_are_reported_as_left():
     from megatron.core.extensions.transformer_engine import TEFusedMLP
