@@ -11,13 +11,13 @@ from torch import Size, Tensor
 from tp_layers.kernels import transfers
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.pieces import CopyInto
+from tp_layers.kernels.columns import gather_columns
 from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.compute import gemm
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.quantized import QuantizedWeight
 from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.kernels.custom_op import custom_op
-from tp_layers.kernels.lstm.columns import gather_columns
 from tp_layers.kernels.runtime.group import group_named
 
 

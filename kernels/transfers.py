@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tp_layers.kernels.backends.pieces import CopyInto, copying_from
+from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.backends.transport import Table, Transport
 from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.comm.pending import Pending
@@ -53,3 +54,10 @@ def start_all_to_all(
     splits = [sum(row) for row in rows]
     counts = f"rows {[list(row) for row in rows]}"
     return group.start(Op.ALL_TO_ALL, out, splits, out.shape[1], work, details=counts)
+
+
+def able(transport: Transport, call: Call) -> Transport:
+    """For one of many transfers within a call, which the call's transport may still decline."""
+    if transport.why_declined(call):
+        return ReferenceBackend(transport.wire, transport.device)
+    return transport

@@ -7,6 +7,8 @@ import re
 import subprocess
 import sys
 import tomllib
+from collections import defaultdict
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from unittest import mock
 
@@ -126,6 +128,41 @@ def test_imports_run_one_way():
 )
 def test_the_layering_test_sees(floor, source):
     assert breaches(floor, source)
+
+
+def cycle_in(modules):
+    """Among the files and folders of any one folder. `modules` has the source for each name."""
+    graph = defaultdict(set)
+    for name, source in modules.items():
+        for reached in modules_reached(source):
+            while reached and reached not in modules:
+                reached = reached.rpartition(".")[0]
+            # A package's own file only gathers names from those inside it.
+            pairs = zip(name.split("."), reached.split("."), strict=False)
+            depth = next((at for at, (a, b) in enumerate(pairs) if a != b), 0)
+            if depth:
+                importer, imported = (".".join(n.split(".")[: depth + 1]) for n in (name, reached))
+                graph[importer].add(imported)
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+
+
+def test_no_files_or_folders_import_each_other():
+    modules = {}
+    for floor in FLOORS:
+        for file in sources(floor):
+            name = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+            modules[name if floor == "tp_layers" else f"tp_layers.{name}"] = file.read_text()
+    assert cycle_in(modules) is None
+
+
+def test_the_cycle_test_sees_files_and_folders():
+    assert cycle_in({"p.a": "from p.b import x", "p.b": "def f():\n    from p import a"})
+    folders = {"p.a.x": "import p.b.x", "p.b.x": "", "p.b.y": "load('p.a.y')", "p.a.y": ""}
+    assert set(cycle_in(folders)) == {"p.a", "p.b"}
+    assert cycle_in(folders | {"p.b.y": ""}) is None
 
 
 def test_the_kernels_alone_default_to_megatrons_group():

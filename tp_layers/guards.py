@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tp_layers.collectives import gather_rows
 from tp_layers.groups import members
 from tp_layers.kernels import settings
-from tp_layers.kernels.comm.capture import is_capturing
+from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.runtime.group import Group
 
 

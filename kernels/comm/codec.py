@@ -9,8 +9,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.comm.call import COMPRESSIBLE, Call
-from tp_layers.kernels.comm.capture import is_capturing
 from tp_layers.kernels.compute import int8
 from tp_layers.kernels.errors import warn_once
 

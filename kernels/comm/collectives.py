@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.call import SMALL_ROWS, Call
-from tp_layers.kernels.comm.capture import is_capturing
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.comm.wire import Wire

@@ -16,8 +16,7 @@ A packed row is all of its codes, then all of its scales: 66 bytes for each bloc
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.comm.capture import is_capturing
-from tp_layers.kernels.comm.rounds import ceil_div
+from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.compute.gemm import accumulation_dtype
 
@@ -25,7 +24,7 @@ BLOCK = 64
 
 
 def packed_width(width: int) -> int:
-    return ceil_div(width, BLOCK) * (BLOCK + 2)
+    return (width + BLOCK - 1) // BLOCK * (BLOCK + 2)
 
 
 def largest_value(dtype: torch.dtype) -> float:

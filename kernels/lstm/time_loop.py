@@ -22,11 +22,11 @@ from torch import Tensor
 
 from tp_layers.kernels import settings
 from tp_layers.kernels.backends.transport import Transport
+from tp_layers.kernels.columns import Columns
 from tp_layers.kernels.comm.call import Op
 from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.compute.gemm import Weight, accumulation_dtype
 from tp_layers.kernels.lstm import cell
-from tp_layers.kernels.lstm.columns import Columns
 from tp_layers.kernels.runtime.group import ALONE, Group
 
 # Halves double the messages and launches, and each reads the whole weight. So a half needs this

@@ -10,18 +10,11 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels.backends.pieces import CopyInto
-from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.backends.transport import Table, Transport
 from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.rounds import split_sizes
-
-
-def able(transport: Transport, call: Call) -> Transport:
-    """A transport was chosen for the whole pass, and may still decline one of its transfers."""
-    if transport.why_declined(call):
-        return ReferenceBackend(transport.wire, transport.device)
-    return transport
+from tp_layers.kernels.transfers import able
 
 
 def gather_rows(transport: Transport, shard: Tensor, splits: Sequence[int]) -> Pending[Tensor]:

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from tp_layers.kernels import settings
 from tp_layers.kernels.backends import registry
 from tp_layers.kernels.backends.base import Backend
+from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.comm.call import COMPRESSIBLE, Call
-from tp_layers.kernels.comm.capture import is_capturing
 from tp_layers.kernels.comm.peers import encode, shorten
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.wire import Wire

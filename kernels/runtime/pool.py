@@ -8,8 +8,8 @@ from tp_layers.kernels import settings
 from tp_layers.kernels.backends import registry
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.self_check import self_check
+from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.comm.call import Call
-from tp_layers.kernels.comm.capture import is_capturing
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import BackendUnavailableError, warn_once
 from tp_layers.kernels.runtime import selection, tuning

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from tp_layers.collectives import gather_rows
 from tp_layers.dtensor.containers import leaves, names_a_cache
-from tp_layers.kernels.comm.capture import is_capturing
+from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.custom_op import custom_op
 from tp_layers.kernels.errors import RankMismatchError
 from tp_layers.kernels.runtime.group import Group, group_named

@@ -14,8 +14,8 @@ from tp_layers.kernels.backends.transport import Transport
 from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.compute.gemm import Weight
-from tp_layers.kernels.lstm.transfers import able
 from tp_layers.kernels.runtime.group import Group
+from tp_layers.kernels.transfers import able
 
 
 class Columns:
