@@ -77,6 +77,10 @@ class PipelineBackend(Transport):
         return self.wire.size == 2 or call.parts[0].op not in _ALL_REDUCES
 
     def chunk_counts(self, call: Call) -> Sequence[int | None]:
+        # Even one trial would make NCCL hold GiBs for point-to-point channels until the job ends.
+        # A compressed reduction needs those on any backend.
+        if not self._on_cpu and not call.compress:
+            return ()
         return sorted({1, self._chunks(call), 2 * self._chunks(call)})
 
     def restart(self) -> None:

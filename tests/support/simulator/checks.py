@@ -176,8 +176,8 @@ def check_calls_on_two_streams_do_not_race_for_the_workspace():
                 gpu.record(run)
 
 
-def check_control_messages_open_no_nccl_channel():
-    with megatron_on(H100, 8, TP_LAYERS_CHECK="1", TP_LAYERS_TUNE="0") as gpu:
+def check_control_messages_and_timings_open_no_nccl_channel():
+    with megatron_on(H100, 8, TP_LAYERS_CHECK="1") as gpu:
         for backend in (None, "plain", "peer"):
             passes(gpu, FC1, backend=backend)
         assert gpu.store.messages and not gpu.connected
