@@ -18,7 +18,6 @@ them, and the compiler removes the copy.
 
 import functools
 import inspect
-import pkgutil
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -27,31 +26,25 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.flop_counter import register_flop_formula
 
+from tp_layers.kernels import torch_compat
+
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 
 _library = torch.library.Library("tp_layers", "DEF")
-_missing: list[str] = []  # private names that compiled code needs and this torch lacks
 
-
-def _private(name: str, instead: Any = None) -> Any:
-    """One of torch's private names. If it is gone, eager calls go on working."""
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        if instead is None:
-            _missing.append(name.replace(":", "."))
-        return instead
-
-
-# Without these two, every call takes the dispatcher, which is merely slower.
-_active_modes = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
-_profiling = _private("torch.autograd:_profiler_enabled", lambda: True)
-_ORDERED = _private("torch._library.effects:EffectType.ORDERED")
-_register_effect = _private("torch.library:Library._register_effectful_op")
+# If torch has dropped one of these, eager calls go on working. Without the first two they all take
+# the dispatcher, which is merely slower.
+_active_modes = torch_compat.optional("active_dispatch_modes", lambda: 1)
+_profiling = torch_compat.optional("profiler_enabled", lambda: True)
 # The dispatch modes of selective activation checkpointing: the first pass, and the recomputation.
-_SAVING = _private("torch.utils.checkpoint:_CachingTorchDispatchMode")
-_REPLAYING = _private("torch.utils.checkpoint:_CachedTorchDispatchMode")
+_SAVING = torch_compat.optional("SavingMode")
+_REPLAYING = torch_compat.optional("ReplayingMode")
+_missing = [  # of the names that compiled code needs
+    torch_compat.dotted(name)
+    for name in ("ORDERED_EFFECT", "register_effect", "SavingMode", "ReplayingMode")
+    if torch_compat.optional(name) is None
+]
 
 # Any other type is a tensor subclass, which may have no memory of its own for a kernel to read.
 _PLAIN = {Tensor, torch.nn.Parameter, type(None), bool, int, str, list, tuple}
@@ -164,7 +157,7 @@ def _define_ordered(
     arguments = torch.library.infer_schema(kernel, mutates_args=()).rpartition(" -> ")[0]
     op = _define(f"{kernel.__name__}.ordered", f"{arguments} -> Tensor[]", functional, fake)
     if not _missing:
-        _register_effect(_library, op.name(), _ORDERED)
+        torch_compat.register_effect(_library, op.name(), torch_compat.ORDERED_EFFECT)
         torch.library.register_torch_dispatch(op, _SAVING, _always_save, lib=_library)
 
     def call(*args: Any) -> Any:

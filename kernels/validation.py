@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.kernels.compute.gemm import LOW_PRECISION
 from tp_layers.kernels.runtime.group import Group
@@ -101,7 +102,7 @@ def check_output(
     if torch.compiler.is_compiling():
         return
     for other_name, other in (("input1", input1), *others.items()):
-        if other is not None and torch._C._is_alias_of(output, other):  # type: ignore[attr-defined]
+        if other is not None and torch_compat.is_alias_of(output, other):
             (start, end), (other_start, other_end) = _extent(output), _extent(other)
             if max(start, other_start) < min(end, other_end):
                 raise ValueError(f"{name} overlaps {other_name}; it needs memory of its own")

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from tp_layers.kernels import BackendUnavailableError, CommunicationError, settings
+from tp_layers.kernels import BackendUnavailableError, CommunicationError, settings, torch_compat
 from tp_layers.kernels.backends.registry import backend_named
 from tp_layers.models.device import DISTRIBUTED_BACKENDS, best_device_type, claim_device
 from tp_layers.models.lm.weights import ShapeError
@@ -138,7 +138,7 @@ def _keep_freed_memory() -> None:
 def _print_if_first(message: str) -> None:
     count = 1
     with contextlib.suppress(Exception):  # without the store, everyone speaks
-        count = dist.distributed_c10d._get_default_store().add("tp-layers/errors", 1)
+        count = torch_compat.default_store().add("tp-layers/errors", 1)
     if count == 1:
         print_error(message)
     if ranks_of_torchrun() != 1:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tp_layers.autograd import as_rows, first_order_only
 from tp_layers.groups import Ranks, group_of
-from tp_layers.kernels import ops
+from tp_layers.kernels import ops, torch_compat
 from tp_layers.kernels.runtime.group import Group
 
 
@@ -88,8 +88,8 @@ def whole_length(shard: Tensor, group: Group, seq_len: int | None, uneven: bool 
         )
         total: Any = lengths.sum().item()
         if torch.compiler.is_compiling():
-            torch._check(total >= 0)
-            torch._check(group.shares(total)[group.rank] == shard.shape[0])
+            torch_compat.check(total >= 0)
+            torch_compat.check(group.shares(total)[group.rank] == shard.shape[0])
         elif (found := lengths.tolist()) != group.shares(total):
             raise ValueError(f"sequence shards of lengths {found} are not a torch.tensor_split")
         return total

@@ -8,20 +8,18 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tp_layers.kernels import torch_compat
 from tp_layers.module import ShardedModule
 
-_HOOKS = {
-    "_forward_pre_hooks": "a forward pre-hook",
-    "_forward_hooks": "a forward hook",
-    "_backward_pre_hooks": "a backward pre-hook",
-    "_backward_hooks": "a backward hook",
-    "_state_dict_pre_hooks": "a state dict hook",
-    "_state_dict_hooks": "a state dict hook",
-    "_load_state_dict_pre_hooks": "a state dict hook",
-    "_load_state_dict_post_hooks": "a state dict hook",
-}
+_HOOKS = ("forward pre-hook", "forward hook", "backward pre-hook", "backward hook")
 # All that a call of nn.LSTM goes through, but for its checks.
-_METHODS = ("forward", "__call__", "_call_impl", "permute_hidden", "_update_flat_weights")
+_METHODS = (
+    "forward",
+    "__call__",
+    torch_compat.CALL_METHOD,
+    "permute_hidden",
+    torch_compat.LSTM_WEIGHTS_METHOD,
+)
 
 
 def why_not_plain(module: Any, kind: type[nn.Module] = nn.LSTM) -> str | None:
@@ -32,19 +30,27 @@ def why_not_plain(module: Any, kind: type[nn.Module] = nn.LSTM) -> str | None:
     for name in names:
         if parametrize.is_parametrized(module, name):
             return f"its {name} has a parametrization"
-        if (parameter := module._parameters.get(name)) is None:
+        if (parameter := torch_compat.parameters(module).get(name)) is None:
             return f"its {name} is computed, as by pruning, weight_norm or spectral_norm"
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if torch_compat.gradient_hooks(parameter) or torch_compat.post_accumulate_grad_hooks(
+            parameter
+        ):
             return f"its {name} has a gradient hook"
     for name in _METHODS:
         if name in vars(module) or getattr(type(module), name, None) is not getattr(
             kind, name, None
         ):
             return f"this {type(module).__name__} has its own {name}"
-    for attribute, hook in _HOOKS.items():
-        if getattr(module, attribute):
-            return f"it has {hook}"
-    held = module._parameters | module._buffers | module._modules
+    for hook, registered in zip(_HOOKS, torch_compat.call_hooks(module), strict=True):
+        if registered:
+            return f"it has a {hook}"
+    if torch_compat.has_state_dict_hooks(module):
+        return "it has a state dict hook"
+    held = (
+        torch_compat.parameters(module)
+        | torch_compat.buffers(module)
+        | torch_compat.children(module)
+    )
     if others := sorted(name for name in held.keys() - names if held[name] is not None):
         return f"it holds {others[0]} besides its weights"
     first_at: dict[int, str] = {}
@@ -66,7 +72,7 @@ def _weight_names(module: Any) -> list[str]:
         return list(module.shardings)
     if isinstance(module, nn.Linear):
         return ["weight"] if module.bias is None else ["weight", "bias"]
-    return list(module._flat_weights_names)
+    return torch_compat.lstm_weight_names(module)
 
 
 def tie_as(source: ShardedModule, copy: nn.Module, copies: dict[Tensor, Tensor]) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tp_layers.autograd import (
     ColumnLinear,
@@ -18,6 +17,7 @@ from tp_layers.autograd import (
 from tp_layers.collectives import moved, moved_back, replicated, whole_length
 from tp_layers.groups import Ranks, group_for_call
 from tp_layers.guards import check_is_shard
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.validation import check_first, check_like
 
 
@@ -166,7 +166,7 @@ def row(
 
 def _needs_no_autograd() -> bool:
     """As in decoding, where its overhead shows. Forward mode must reach it, to be refused."""
-    return not torch.is_grad_enabled() and getattr(forward_ad, "_current_level", 0) < 0
+    return not torch.is_grad_enabled() and not torch_compat.in_forward_mode_ad()
 
 
 def _operands(

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tp_layers.collectives import gather_rows
 from tp_layers.groups import members
-from tp_layers.kernels import settings
+from tp_layers.kernels import settings, torch_compat
 from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.runtime.group import Group
 
@@ -22,7 +22,7 @@ class RankState(Tensor):
     of saving stores an ordinary tensor.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.optional("disabled_torch_function", Tensor.__torch_function__)
 
     def __create_write_items__(self, key: str, _: object) -> None:
         raise RuntimeError(

@@ -13,6 +13,7 @@ from tp_layers.autograd import Plan, autocast
 from tp_layers.collectives import gather_rows, whole_length
 from tp_layers.groups import Ranks, group_of
 from tp_layers.guards import check_is_shard
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.lstm import vendor
 from tp_layers.kernels.lstm.gathered_ops import Options
 from tp_layers.kernels.lstm.local import joined
@@ -187,7 +188,7 @@ class SequenceParallelLSTM(ShardedModule):
         # Compiled code may not branch on a length that the ranks have only just exchanged.
         exchanged = sharded and self.uneven and seq_len is None and group.size > 1
         if exchanged and torch.compiler.is_compiling():
-            torch._check(steps > 0)
+            torch_compat.check(steps > 0)
         own_steps = group.own(steps) if sharded else slice(None)
         named = {name: autocast(getattr(self, name)) for name in self.shardings}
         try:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_layers import guards, overflow
-from tp_layers.kernels import framework
+from tp_layers.kernels import framework, torch_compat
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.sharding import Sharding
 
@@ -70,7 +70,7 @@ class ShardedModule(nn.Module):
     def _mark(self, *names: str) -> None:
         """Megatron's attributes. `sequence_parallel` stays unset, or it would sum twice."""
         for name in names:
-            if (parameter := self._parameters.get(name)) is not None:
+            if (parameter := torch_compat.parameters(self).get(name)) is not None:
                 dim, blocks = self.shardings[name][1:]
                 vars(parameter).update(
                     tensor_model_parallel=dim is not None,
@@ -157,10 +157,12 @@ def owners_of(parameters: list[Tensor]) -> dict[int, tuple[ShardedModule, str]]:
 def _sources(module: ShardedModule, name: str) -> Iterator[Tensor]:
     """The parameter, or those that torch's parametrizations and pruning compute it from."""
     for suffix in ("", "_g", "_v", "_orig"):
-        if (parameter := module._parameters.get(name + suffix)) is not None:
+        if (parameter := torch_compat.parameters(module).get(name + suffix)) is not None:
             yield parameter
-    parametrizations = module._modules.get("parametrizations")
-    if parametrizations is not None and (originals := parametrizations._modules.get(name)):
+    parametrizations = torch_compat.children(module).get("parametrizations")
+    if parametrizations is not None and (
+        originals := torch_compat.children(parametrizations).get(name)
+    ):
         yield from originals.parameters(recurse=False)
 
 

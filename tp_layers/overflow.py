@@ -12,21 +12,24 @@ import torch
 from torch import Tensor
 
 from tp_layers.collectives import gather_rows
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.runtime.group import Group
 
 
 @functools.cache
 def share_between_ranks(groups_of: Callable[[list[Tensor]], dict[Group, torch.device]]) -> None:
     """An optimizer that holds none of our shards is left alone."""
-    stock = torch.amp.GradScaler._unscale_grads_
 
-    @functools.wraps(stock)
-    def unscale(scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
-        found = stock(scaler, optimizer, *arguments, **options)  # {device: 0.0 or 1.0}
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        for group, device in groups_of(parameters).items():
-            own = found.setdefault(device, torch.zeros((), dtype=torch.float32, device=device))
-            own.copy_(gather_rows(own[None], group, group.size).max())
-        return found
+    def wrap(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def unscale(scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+            found = stock(scaler, optimizer, *arguments, **options)  # {device: 0.0 or 1.0}
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            for group, device in groups_of(parameters).items():
+                own = found.setdefault(device, torch.zeros((), dtype=torch.float32, device=device))
+                own.copy_(gather_rows(own[None], group, group.size).max())
+            return found
 
-    torch.amp.GradScaler._unscale_grads_ = unscale  # type: ignore[method-assign,assignment]
+        return unscale
+
+    torch_compat.wrap_unscale(wrap)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tp_layers.kernels import settings
+from tp_layers.kernels import settings, torch_compat
 from tp_layers.kernels.errors import CommunicationError, mismatch
 
 POLL_SECONDS = 0.1  # how often a waiter looks at signals, its peers and the clock
@@ -37,7 +37,7 @@ class Peers(ABC):
     @functools.cached_property
     def device_types(self) -> list[str]:
         """Those whose tensors the group can send."""
-        return [device.type for device in self.group._device_types] or ["cpu"]
+        return torch_compat.device_types(self.group) or ["cpu"]
 
     @functools.cached_property
     def hosts(self) -> list[int]:
@@ -61,11 +61,7 @@ class Peers(ABC):
         if seconds is not None:
             return seconds
         device = torch.device("cpu" if "cpu" in self.device_types else self.device_types[0])
-        try:
-            backend: Any = self.group._get_backend(device)
-            return backend.options._timeout.total_seconds()
-        except (AttributeError, RuntimeError):  # private, and not every backend has it
-            return dist.default_pg_timeout.total_seconds()
+        return torch_compat.timeout_of(self.group, device).total_seconds()
 
     @abstractmethod
     def exchange(self, op: str, value: Any) -> list[Any]:

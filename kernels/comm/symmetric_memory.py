@@ -10,7 +10,6 @@ cannot run out later, at a step's peak, and a captured graph's addresses stay va
 """
 
 import contextlib
-import importlib
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import BackendUnavailableError
 
@@ -39,7 +39,7 @@ class SymmetricMemory:
         """`barriers` says whether torch's barrier will be used, which needs NVLink."""
         self._group_name = wire.group.group_name
         self._timeout_ms = min(int(1000 * wire.timeout()), 2**31 - 1)
-        allocator = _torch_module()._SymmetricMemory
+        allocator = torch_compat.symmetric_allocator()
         problem = _why_unreachable(wire, device, barriers) or _why_switched_off(device)
         _vote(wire, problem)
         with torch.inference_mode(False):  # it must stay writable afterwards
@@ -70,7 +70,7 @@ class SymmetricMemory:
     @contextlib.contextmanager
     def as_torchs_workspace(self) -> Iterator[None]:
         """Lends it to torch's fused ops, which would otherwise allocate without a vote."""
-        workspaces = _torch_module()._group_name_to_workspace_tensor
+        workspaces = torch_compat.symmetric_workspaces()
         theirs = workspaces.get(self._group_name)
         workspaces[self._group_name] = self._own
         try:
@@ -85,11 +85,6 @@ def why_no_cuda() -> str | None:
 
 def may_share_gpus() -> bool:
     return os.environ.get(ALLOW_SHARED_GPU) == "1"
-
-
-def _torch_module() -> Any:
-    """Importing it is slow, and defines `torch.ops.symm_mem`."""
-    return importlib.import_module("torch.distributed._symmetric_memory")
 
 
 def _vote(wire: Wire, problem: str | None) -> None:
@@ -131,12 +126,11 @@ def _why_unreachable(wire: Wire, device: torch.device, barriers: bool) -> str | 
 
 
 def _has_nvlink(one: int, other: int) -> bool:
-    c10d: Any = torch._C._distributed_c10d
     try:
-        links = c10d._detect_dma_connectivity(torch._C._autograd.DeviceType.CUDA, "nvlink")
+        links = torch_compat.nvlink_matrix()
     except RuntimeError:  # a build that cannot tell, as for ROCm
         return False
-    return links.matrix[one][other] > 0
+    return links[one][other] > 0
 
 
 def _why_switched_off(device: torch.device) -> str | None:
@@ -145,11 +139,11 @@ def _why_switched_off(device: torch.device) -> str | None:
         return "NCCL_P2P_DISABLE is set"
     if os.environ.get("NCCL_P2P_LEVEL", "").upper() in ("0", "LOC"):
         return "NCCL_P2P_LEVEL forbids peer access"
-    allocator = _torch_module()._SymmetricMemory
+    allocator = torch_compat.symmetric_allocator()
     # Under the others allocating is a collective, and the barrier may do nothing.
     if (backend := allocator.get_backend(device)) != "CUDA":
         return f"torch's symmetric memory has the backend {backend}, and not CUDA"
-    cuda = torch._C._autograd.DeviceType.CUDA
+    cuda = torch_compat.CUDA_DEVICE_TYPE
     multicast = allocator.has_multicast_support(cuda, torch.cuda.current_device())
     if multicast and os.environ.get("NCCL_NVLS_ENABLE") == "0":
         return f"NCCL_NVLS_ENABLE is 0, but torch would set up multicast; set {DISABLE_MULTICAST}=1"

@@ -11,6 +11,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.compute import native
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -158,7 +159,7 @@ class Weight:
         packed = self._packed
         if packed is not None and packed.is_mkldnn:
             with torch.autocast("cpu", enabled=False):
-                product = torch.ops.mkldnn._linear_pointwise(a, packed, bias, "none", [], "")
+                product = torch_compat.onednn_linear(a, packed, bias, "none", [], "")
             _deliver(product, out, accumulate)
         elif packed is None or not _ran_natively(a, self.matrix, out, bias, accumulate, packed):
             matmul(a, self.matrix, out, bias, accumulate)
@@ -195,6 +196,6 @@ class Weight:
         if self.matrix.dtype == torch.float64 or cpu_must_widen(self.matrix.dtype):
             return None
         try:
-            return torch.ops.mkldnn._reorder_linear_weight(self.matrix.T.contiguous(), piece_rows)
+            return torch_compat.onednn_pack_weight(self.matrix.T.contiguous(), piece_rows)
         except (AttributeError, RuntimeError):  # a private op, and not in every build
             return None

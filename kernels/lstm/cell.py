@@ -14,6 +14,7 @@ Tensors are contiguous [batch, units] or [batch, 4 units]. `forget` is f's place
 import torch
 from torch import Tensor
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.compute import native
 
 FUSED_CELL_DEVICES = ("cuda", "npu")
@@ -42,9 +43,7 @@ def step(
         native.lib.cell(projected, recurrent, state, gates, c, tanh_c, h, forget, threads)
     elif _has_fused_cell(state, forget):
         with torch.autocast(state.device.type, enabled=False):  # it would round the state
-            fused = torch.ops.aten._thnn_fused_lstm_cell(
-                projected.to(state.dtype), recurrent, state
-            )
+            fused = torch_compat.fused_lstm_cell(projected.to(state.dtype), recurrent, state)
         for destination, result in zip((h, state, gates), fused, strict=True):
             destination.copy_(result)
         c.copy_(state)
@@ -78,9 +77,7 @@ def step_grad(
     dh = dh if dy is None else dh + dy
     gates, c_prev = gates.to(dc.dtype), c_prev.to(dc.dtype)
     if _has_fused_cell(dc, forget):
-        fused = torch.ops.aten._thnn_fused_lstm_cell_backward_impl(
-            dh, dc, c_prev, c.to(dc.dtype), gates, False
-        )
+        fused = torch_compat.fused_lstm_cell_backward(dh, dc, c_prev, c.to(dc.dtype), gates, False)
         dgates.copy_(fused[0])
         dc.copy_(fused[1])
         return

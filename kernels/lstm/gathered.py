@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.lstm import transfers
 from tp_layers.kernels.lstm.local import Kernel, Key, Weights, joined
@@ -78,7 +79,7 @@ class Stack(NamedTuple):
                 is_shared = x.untyped_storage() is given.untyped_storage()
             else:
                 x = x * self.masks[layer - 1] if self.masks else x
-                is_shared = x._is_view()
+                is_shared = torch_compat.is_view(x)
             if is_shared and tape is not None:
                 x = x.clone(memory_format=torch.contiguous_format)
             kernels = self._kernels(layer, x, tape)
@@ -207,7 +208,8 @@ class Stack(NamedTuple):
         if self.part.group.size == 1 or not keys:
             # The two biases' gradients may be one tensor, and a vendor's views of one.
             sums |= {
-                k: t.clone() if t._is_view() or "bias" in k[1] else t for k, t in terms.items()
+                k: t.clone() if torch_compat.is_view(t) or "bias" in k[1] else t
+                for k, t in terms.items()
             }
             return DONE
         shards = {key: term.new_empty(self.layers[layer][key].shape) for key, term in terms.items()}

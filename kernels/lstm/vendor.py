@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.compute import gemm, native
 from tp_layers.kernels.lstm.local import Kernel, Key, Weights
 
@@ -22,6 +23,7 @@ _CUDNN_LSTM = 2  # its number among cuDNN's kinds of RNN
 ONE_DIRECTION_DEVICES = ("npu",)
 
 
+@torch_compat.constant_when_compiled
 def is_fastest(device: str, dtype: torch.dtype, bias: bool, projects: bool, ragged: bool) -> bool:
     """Whether `torch.lstm` reaches a fused kernel for such a layer, and ours is no better."""
     if device == "cuda":
@@ -31,10 +33,6 @@ def is_fastest(device: str, dtype: torch.dtype, bias: bool, projects: bool, ragg
     if device == "npu":
         return bias and dtype in (torch.float32, torch.float16)
     return device == "cpu" and bool(torch.backends.mkldnn.enabled) and _onednn_is_fastest(dtype)
-
-
-# The compiler runs that function instead of tracing it.
-vars(is_fastest)["_dynamo_marked_constant"] = True
 
 
 def _cudnn_serves(dtype: torch.dtype, projects: bool) -> bool:
@@ -153,8 +151,7 @@ class VendorKernel(Kernel):
         laid_out, grads = self._laid_out(weights), [g.to(dy.dtype) for g in (dy, dh, dc)]
         wanted = [True] * 3 + [key in keys for key in self._keys(weights)]
         # Below torch's dispatcher, as in an op, autograd is switched off in a way of its own.
-        keys_off = torch._C.DispatchKey.AutogradFunctionality
-        with torch._C._SetExcludeDispatchKeyGuard(keys_off, False):
+        with torch_compat.SetExcludeDispatchKeyGuard(torch_compat.AUTOGRAD_KEY, False):
             if self._graphs is None:
                 saved = (graph := Graph()).record(self._layer, [self.x, *states], laid_out)[1]
             else:
@@ -186,7 +183,7 @@ class VendorKernel(Kernel):
         buffer = like.new_zeros(size)  # it has room for biases even if there are none
         places = zip(offsets, shapes, strict=True)
         views = [buffer[at : at + shape.numel()].view(shape) for at, shape in places]
-        torch._foreach_copy_(views, listed)
+        torch_compat.foreach_copy_(views, listed)
         return views
 
     def _layer(
@@ -248,5 +245,5 @@ def _cudnn_layout(
     each, (gates, features), outputs = len(shapes) // directions, shapes[0], shapes[1][1]
     options = gates // 4, outputs if each % 2 else 0, 1, False, directions == 2
     weights = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
-    buffer = torch._cudnn_rnn_flatten_weight(weights, each, features, _CUDNN_LSTM, *options)
+    buffer = torch_compat.cudnn_rnn_flatten_weight(weights, each, features, _CUDNN_LSTM, *options)
     return buffer.numel(), [int(weight.storage_offset()) for weight in weights]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from tp_layers.kernels import framework, settings
+from tp_layers.kernels import framework, settings, torch_compat
 from tp_layers.kernels.backends.registry import backend_named
 from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.call import Call, Op
@@ -159,14 +159,10 @@ def _entry(name: str) -> tuple[Group, Communicator]:
     return entry
 
 
+@torch_compat.constant_when_compiled
 def _fields_while_compiling(name: Any, *options: Any) -> tuple[Any, ...]:
-    process_group = name and dist.distributed_c10d._resolve_process_group(name)
+    process_group = name and torch_compat.resolve_process_group(name)
     return astuple(_group(process_group or default_group(), options))
-
-
-# The compiler runs that function instead of tracing it, and keeps the result as a constant. This is
-# what torch.compiler.assume_constant_result does, but calling it would import the whole compiler.
-vars(_fields_while_compiling)["_dynamo_marked_constant"] = True
 
 
 def _group(process_group: ProcessGroup | None, options: _Options) -> Group:

@@ -21,6 +21,7 @@ from tp_layers.dtensor.sequence import Region, open_in
 from tp_layers.dtensor.shared_input import share_input
 from tp_layers.dtensor.survey import Place, set_place
 from tp_layers.groups import group_of
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.settings import checked_codec
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -136,9 +137,11 @@ def _sees_shards(
 def _share_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
     """Onto the mesh's device, as the parameters went, with the first rank's values."""
     for module in model.modules():
-        for name, buffer in module._buffers.items():
+        for name, buffer in torch_compat.buffers(module).items():
             if buffer is not None and not buffer.is_meta:
-                shared = module._buffers[name] = buffer.to(mesh.device_type).contiguous()
+                shared = torch_compat.buffers(module)[name] = buffer.to(
+                    mesh.device_type
+                ).contiguous()
                 dist.broadcast(
                     shared.view(-1).view(torch.uint8), group=mesh.get_group(), group_src=0
                 )

@@ -21,6 +21,7 @@ from tp_layers.dtensor import audit_rules as rules
 from tp_layers.dtensor.audit_rules import Kind, Layout
 from tp_layers.dtensor.call import is_requested
 from tp_layers.dtensor.containers import leaves, names_a_cache, tensors_in
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.comm.peers import shorten
 from tp_layers.kernels.runtime.group import Group
 
@@ -50,7 +51,7 @@ def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if _running is None:
             return function(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with torch_compat.DisableTorchFunction():
             return function(*args, **kwargs)
 
     return call

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Variable
 
 from tp_layers.dtensor.containers import tensors_in
+from tp_layers.kernels import torch_compat
 
 
 class Call:
@@ -69,7 +69,7 @@ class Calls:
             if self.current is None or self.current.outer is not call:
                 self.current = call
             call.unfinished = dict.fromkeys(call.unfinished, True)
-            Variable._execution_engine.queue_callback(forget)
+            torch_compat.autograd_engine.queue_callback(forget)
 
         def forget() -> None:
             self.current = None

@@ -7,15 +7,14 @@ norm's replicated gradient, an overflow in one rank's shard would stop that rank
 import functools
 from typing import Any
 
-import torch
-from torch.distributed.tensor import DTensor
+from tp_layers.kernels import torch_compat
 
 
 @functools.cache
 def check_all_shards() -> None:
     """Puts the most sharded gradient first. The order changes nothing else."""
-    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-    op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers = torch_compat.dtensor_handlers
+    op = torch_compat.unscale_op
     if (stock := handlers.get(op)) is None:
         return
 

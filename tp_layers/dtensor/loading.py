@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tp_layers.dtensor import meshes
+from tp_layers.kernels import torch_compat
 
 CURE = (
     "Save and load on all ranks with torch.distributed.checkpoint or save_pretrained, or gather "
@@ -22,7 +23,7 @@ CURE = (
 
 def check_module(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """A pre-hook of `load_state_dict`."""
-    parameters = module._parameters.items()
+    parameters = torch_compat.parameters(module).items()
     _check((prefix + name, state.get(prefix + name), parameter) for name, parameter in parameters)
 
 
@@ -46,7 +47,8 @@ def _check(entries: Iterable[tuple[str, Any, Any]]) -> None:
         group = meshes.group_of_tensor(parameter)
         saved = _shard_index(loaded.device_mesh, loaded)
         if saved != _shard_index(parameter.device_mesh, loaded) and not problems.get(group):
-            problems[group] = f"{name} holds only the shard of rank {loaded.device_mesh._rank}"
+            rank = torch_compat.rank_of(loaded.device_mesh)
+            problems[group] = f"{name} holds only the shard of rank {rank}"
         problems.setdefault(group, None)
     for group, problem in problems.items():
         found = group.communicator.wire.exchange("loading a state dict", problem)

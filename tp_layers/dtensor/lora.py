@@ -17,10 +17,11 @@ from tp_layers.dtensor import audit
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.plan import Styles, is_column
 from tp_layers.dtensor.wrapping import wrap_input
+from tp_layers.kernels import torch_compat
 
 
 def is_adapted(module: nn.Module) -> bool:
-    return "base_layer" in module._modules
+    return "base_layer" in torch_compat.children(module)
 
 
 def expanded(model: nn.Module, styles: Styles) -> Styles:

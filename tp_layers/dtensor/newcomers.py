@@ -20,6 +20,7 @@ from tp_layers.dtensor.styles import FusedColwiseParallel
 from tp_layers.dtensor.successors import current
 from tp_layers.dtensor.survey import Place, is_newcomer, place_inside, place_of, set_place
 from tp_layers.groups import group_of
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.errors import warn_once
 from tp_layers.module import ShardedModule
 
@@ -56,7 +57,7 @@ class Newcomers:
     def _shard_new_parameters(self, name: str, module: nn.Module) -> None:
         layouts = layouts_of(module)
         is_replica = not hasattr(module, "_tp_layer")
-        for short, parameter in module._parameters.items():
+        for short, parameter in torch_compat.parameters(module).items():
             if parameter is None or isinstance(parameter, DTensor):
                 continue
             shape, placement = layouts.get(short, (None, Replicate()))
@@ -70,7 +71,7 @@ class Newcomers:
         if isinstance(module, ShardedModule):
             raise refusal(name, "it is sharded already; put in torch's own module")
         style: Any = self.styles.get(name)
-        weight = current(module._parameters.get("weight"))
+        weight = current(torch_compat.parameters(module).get("weight"))
         if isinstance(weight, DTensor) and not weight.placements[0].is_replicate():  # it is tied
             is_table = isinstance(module, nn.Embedding)
             style = NAMED["embedding_rowwise" if is_table else "colwise_gather_output"]

@@ -14,18 +14,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tp_layers.dtensor import loading, meshes, whole_values
 from tp_layers.dtensor.successors import current, hand_over, update_optimizer
 from tp_layers.dtensor.wrapping import Method, wrap_method
+from tp_layers.kernels import torch_compat
 
 
 def distribute(
     module: nn.Module, name: str, mesh: DeviceMesh, placement: Placement, source: int | None = 0
 ) -> None:
     """Replaces a parameter by a DTensor of rank `source`'s values. Tied parameters stay tied."""
-    if (whole := module._parameters.get(name)) is None:
+    if (whole := torch_compat.parameters(module).get(name)) is None:
         return
     whole = current(whole)
     if not isinstance(whole, DTensor):
         tensor: Any = distribute_tensor(whole.detach(), mesh, [placement], src_data_rank=source)
-        if tensor._local_tensor._is_view() and placement.is_shard():
+        if torch_compat.is_view(torch_compat.local_tensor(tensor)) and placement.is_shard():
             tensor = tensor.clone()  # or it would keep the whole alive
         setattr(module, name, nn.Parameter(tensor, whole.requires_grad))
         hand_over(whole, module, name)
@@ -94,20 +95,19 @@ def call_with(values: Sequence[tuple[nn.Module, str, Tensor]], call: Callable[[]
     """Calls while each (module, name) has another tensor as its parameter."""
     if torch.compiler.is_compiling():
         # Inside a checkpoint the compiler forbids side effects, not seeing that these are undone.
-        trusted = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-        return trusted(_call_with, values, call)
+        return torch_compat.trust_side_effects()(_call_with, values, call)
     return _call_with(values, call)
 
 
 def _call_with(values: Sequence[tuple[nn.Module, str, Tensor]], call: Callable[[], Any]) -> Any:
-    before = [module._parameters[name] for module, name, _ in values]
+    before = [torch_compat.parameters(module)[name] for module, name, _ in values]
     try:
         for module, name, value in values:
-            module._parameters[name] = value  # type: ignore[assignment]
+            torch_compat.parameters(module)[name] = value
         return call()
     finally:
         for (module, name, _), parameter in zip(values, before, strict=True):
-            module._parameters[name] = parameter
+            torch_compat.parameters(module)[name] = parameter
 
 
 def initialize_whole(module: nn.Module, initialize: Callable[[], Any]) -> None:

@@ -15,6 +15,7 @@ from tp_layers.dtensor import audit
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.parameters import call_with, distribute, local
 from tp_layers.dtensor.wrapping import Method, wrap
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.runtime.group import Group
 
 
@@ -35,7 +36,7 @@ def replicate(
 ) -> None:
     """While it `sees_shards`, of tokens or of heads, its gradients are summed over the ranks."""
     for holder in holders(module):
-        for name in list(holder._parameters):
+        for name in list(torch_compat.parameters(holder)):
             distribute(holder, name, mesh, Replicate())
 
     @audit.unwatched
@@ -48,7 +49,7 @@ def replicate(
         values = [
             (holder, name, unwrapped(parameter))
             for holder in holders(self)
-            for name, parameter in holder._parameters.items()
+            for name, parameter in torch_compat.parameters(holder).items()
             if parameter is not None
         ]
         return call_with(values, lambda: inner(self, *args, **kwargs))

@@ -18,6 +18,7 @@ from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.linear import project
 from tp_layers.dtensor.wrapping import wrap_input
+from tp_layers.kernels import torch_compat
 
 
 class SharedInput:
@@ -40,7 +41,7 @@ class SharedInput:
 
 
 def _version(x: Tensor) -> int:
-    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+    return 0 if torch.compiler.is_compiling() else torch_compat.version(x)
 
 
 def share_input(parent: nn.Module, columns: list[str]) -> None:

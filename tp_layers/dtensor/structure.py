@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from tp_layers.dtensor.plan import ON_HEADS, Style, Styles, child_of, is_column, is_row, parent_of
+from tp_layers.kernels import torch_compat
 
 
 class BlockList(NamedTuple):
@@ -44,7 +45,7 @@ def block_lists(model: nn.Module, styles: Styles, parents: dict[str, list[str]])
     found = []
     for name, module in model.named_modules():
         if isinstance(module, nn.ModuleList | nn.Sequential) and len(module):
-            blocks = [child_of(name, short) for short in module._modules]
+            blocks = [child_of(name, short) for short in torch_compat.children(module)]
             if all(has(block, is_column) and has(block, is_row) for block in blocks):
                 obstacles = (_obstacle(model, block, styles, parents) for block in blocks)
                 repeated = name if len(set(module)) < len(module) else None

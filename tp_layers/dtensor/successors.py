@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils._pytree import tree_map
+
+from tp_layers.kernels import torch_compat
 
 
 class Replaced(nn.Parameter):
@@ -18,7 +19,7 @@ class Replaced(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(current, (args, kwargs or {}))
+        args, kwargs = torch_compat.tree_map_only(Replaced, current, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -30,17 +31,17 @@ def current(value: Any) -> Any:
     if not isinstance(value, Replaced):
         return value
     module, name = value._home
-    return module._parameters[name]
+    return torch_compat.parameters(module)[name]
 
 
 def hand_over(old: nn.Parameter, module: nn.Module, name: str) -> None:
     """The module's DTensor takes over the gradient, hooks and attributes of `old`."""
-    new: Any = module._parameters[name]
+    new: Any = torch_compat.parameters(module)[name]
     if old.grad is not None:
         new.grad = sharded_like(new, old.grad)
-    for hook in (old._backward_hooks or {}).values():
+    for hook in torch_compat.gradient_hooks(old):
         new.register_hook(hook)
-    for hook in (old._post_accumulate_grad_hooks or {}).values():
+    for hook in torch_compat.post_accumulate_grad_hooks(old):
         new.register_post_accumulate_grad_hook(hook)
     vars(new).update(vars(old))
     old.grad = None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tp_layers.dtensor.wrapping import has_foreign_wrapper
+from tp_layers.kernels import torch_compat
 
 # These hooks do not look at values, or only in calls that keep them whole anyway.
 _HARMLESS = (
@@ -59,7 +60,7 @@ def survey(model: nn.Module, gather_all: bool = False) -> Findings:
     newcomers = []
 
     def visit(module: nn.Module, outer: Place) -> None:
-        children = [child for child in module._modules.values() if child is not None]
+        children = [child for child in torch_compat.children(module).values() if child is not None]
         place = place_of(module)
         if place is None:  # such as a checkpoint wrapper around a block
             tokens = outer.tokens or any((place_of(child) or outer).tokens for child in children)
@@ -80,7 +81,7 @@ def survey(model: nn.Module, gather_all: bool = False) -> Findings:
 
 def is_newcomer(module: nn.Module) -> bool:
     """Whether it has a whole parameter, or is a new layer that was tied to a sharded one."""
-    for parameter in module._parameters.values():
+    for parameter in torch_compat.parameters(module).values():
         if issubclass(type(parameter), nn.Parameter):  # isinstance would accept our DTensors
             return True
     return "_tp_layouts" not in vars(module) and isinstance(module, nn.Linear | nn.Embedding)
@@ -92,24 +93,14 @@ def is_observed(module: nn.Module) -> bool:
 
 
 def _is_observed(module: nn.Module) -> bool:
-    return has_foreign_wrapper(module) or _any_foreign(
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
+    return has_foreign_wrapper(module) or _any_foreign(torch_compat.call_hooks(module))
 
 
 def _has_global_hooks() -> bool:
-    return _any_foreign(
-        nn.modules.module._global_forward_pre_hooks,
-        nn.modules.module._global_forward_hooks,
-        nn.modules.module._global_backward_pre_hooks,
-        nn.modules.module._global_backward_hooks,
-    )
+    return _any_foreign(torch_compat.global_call_hooks())
 
 
-def _any_foreign(*tables: dict[int, Any]) -> bool:
+def _any_foreign(tables: tuple[dict[int, Any], ...]) -> bool:
     return any(tables) and any(_is_foreign(hook) for table in tables for hook in table.values())
 
 

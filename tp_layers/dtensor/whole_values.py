@@ -17,16 +17,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tp_layers.collectives import all_reduce
 from tp_layers.dtensor import loading, meshes
 from tp_layers.dtensor.window import Window
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.errors import CommunicationError
+from tp_layers.kernels.torch_compat import local_tensor
 
 aten = torch.ops.aten
 
+_NUMBERS = f"item is_nonzero {torch_compat.local_scalar_op.__name__}"
 # These read nothing but the layout of their first argument.
 _DRAWS = (
     "normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ log_normal_ geometric_ "
@@ -39,7 +40,7 @@ _VIEWS = "select.int slice.Tensor split.Tensor split_with_sizes.default diagonal
 
 @functools.cache
 def install() -> None:
-    _handle("_local_scalar_dense item is_nonzero", lambda op, args, kwargs: op(_read(args[0])))
+    _handle(_NUMBERS, lambda op, args, kwargs: op(_read(args[0])))
     _handle("sum mean nansum", _sum)
     _handle(_DRAWS, functools.partial(_on_wholes, reads_first=False))
     _handle(_ON_WHOLES, _on_wholes)
@@ -56,8 +57,8 @@ def _handle(names: str, handler: Callable[..., Any]) -> None:
 
     def dispatch(op: Any, args: Any, kwargs: Any) -> Any:
         tensor = _first_dtensor(args, kwargs)
-        holds_values = type(tensor._local_tensor) in (Tensor, Window) and not tensor.is_meta
-        if holds_values and meshes.is_ours(tensor):
+        is_traced = type(local_tensor(tensor)) not in (Tensor, Window)
+        if not is_traced and not tensor.is_meta and meshes.is_ours(tensor):
             return handler(op, args, kwargs)
         return _stock(op, args, kwargs)
 
@@ -65,12 +66,12 @@ def _handle(names: str, handler: Callable[..., Any]) -> None:
         packet, _, overload = name.partition(".")
         for each in [overload] if overload else getattr(aten, packet).overloads():
             op = getattr(getattr(aten, packet), each)
-            DTensor._op_dispatcher._custom_op_handlers.setdefault(op, dispatch)  # type: ignore[arg-type]
+            torch_compat.dtensor_handlers.setdefault(op, dispatch)
 
 
 def _stock(op: Any, args: Any, kwargs: Any) -> Any:
     """DTensor has no way into its own dispatch but an op without a handler."""
-    handlers = DTensor._op_dispatcher._custom_op_handlers
+    handlers = torch_compat.dtensor_handlers
     handler = handlers.pop(op, None)
     try:
         return op(*args, **kwargs)
@@ -90,7 +91,8 @@ def _override(name: str, method: Callable[..., Any]) -> None:
 
 
 def _first_dtensor(args: Any, kwargs: Any) -> DTensor:
-    return next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DTensor))
+    leaves = torch_compat.tree_leaves((args, kwargs))
+    return next(leaf for leaf in leaves if isinstance(leaf, DTensor))
 
 
 def _is_replicated(tensor: DTensor) -> bool:
@@ -99,7 +101,7 @@ def _is_replicated(tensor: DTensor) -> bool:
 
 def _whole(tensor: DTensor) -> Tensor:
     with torch.no_grad():
-        whole = tensor._local_tensor if _is_replicated(tensor) else tensor.full_tensor()
+        whole = local_tensor(tensor) if _is_replicated(tensor) else tensor.full_tensor()
     return whole.tensor if isinstance(whole, Window) else whole
 
 
@@ -113,7 +115,7 @@ def _part(whole: Tensor, like: DTensor) -> DTensor:
 def _write(tensor: DTensor, whole: Tensor) -> None:
     part = _part(whole, tensor).redistribute(placements=tensor.placements)
     with torch.no_grad():
-        tensor._local_tensor.copy_(part._local_tensor)
+        local_tensor(tensor).copy_(local_tensor(part))
 
 
 def _read(tensor: DTensor) -> Tensor:
@@ -162,12 +164,12 @@ def _on_wholes(op: Any, args: Any, kwargs: Any, reads_first: bool = True) -> Any
     def unwrap(tensor: DTensor) -> Tensor:
         return whole if tensor is first else _whole(tensor)
 
-    whole_args, whole_kwargs = tree_map_only(DTensor, unwrap, (args, kwargs))
+    whole_args, whole_kwargs = torch_compat.tree_map_only(DTensor, unwrap, (args, kwargs))
     result = op(*whole_args, **whole_kwargs)
     if result is whole:
         _write(first, whole)
         return first
-    return tree_map_only(Tensor, lambda tensor: _part(tensor, first).clone(), result)
+    return torch_compat.tree_map_only(Tensor, lambda tensor: _part(tensor, first).clone(), result)
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
@@ -179,14 +181,15 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 
     def write_back(index: int, view: DTensor) -> None:
         whole = _whole(source)
-        tree_leaves(op(whole, *args[1:], **kwargs))[index].copy_(_whole(view))
+        torch_compat.tree_leaves(op(whole, *args[1:], **kwargs))[index].copy_(_whole(view))
         _write(source, whole)
 
-    for index, view in enumerate(tree_leaves(result)):
-        local = view._local_tensor
-        if type(local) is Tensor and not torch._C._is_alias_of(local, source._local_tensor):  # type: ignore[attr-defined]
-            copy = DTensor(local, view._spec, requires_grad=False)
-            view._local_tensor = Window(local, functools.partial(write_back, index, copy))
+    for index, view in enumerate(torch_compat.tree_leaves(result)):
+        local = local_tensor(view)
+        if type(local) is Tensor and not torch_compat.is_alias_of(local, local_tensor(source)):
+            copy = torch_compat.wrap_local_tensor(local, view)
+            window = Window(local, functools.partial(write_back, index, copy))
+            torch_compat.set_local_tensor(view, window, view)
     return result
 
 
@@ -194,9 +197,8 @@ def _transpose_in_place(op: Any, args: Any, kwargs: Any) -> DTensor:
     """For nn.init.orthogonal_."""
     tensor = args[0]
     transposed = tensor.t()
-    tensor._local_tensor = transposed._local_tensor
-    tensor._spec = transposed._spec
-    return return_and_correct_aliasing(op, args, kwargs, tensor)
+    torch_compat.set_local_tensor(tensor, local_tensor(transposed), transposed)
+    return torch_compat.return_and_correct_aliasing(op, args, kwargs, tensor)
 
 
 def _set_data(tensor: DTensor, value: Any) -> None:
@@ -209,8 +211,7 @@ def _set_data(tensor: DTensor, value: Any) -> None:
         if not isinstance(value, DTensor):
             value = _part(value.detach(), tensor).clone()
         value = value.detach().redistribute(placements=tensor.placements)
-        tensor._local_tensor = value._local_tensor.detach()
-        tensor._spec = value._spec
+        torch_compat.set_local_tensor(tensor, local_tensor(value).detach(), value)
     Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
 
 

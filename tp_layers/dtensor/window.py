@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tp_layers.kernels import torch_compat
 
 
 class Window(Tensor):
@@ -13,7 +14,7 @@ class Window(Tensor):
     write_back: Callable[[], None]
 
     def __new__(cls, tensor: Tensor, write_back: Callable[[], None]) -> "Window":
-        window = Tensor._make_wrapper_subclass(
+        window = torch_compat.make_wrapper_subclass(
             cls,
             tensor.shape,
             strides=tensor.stride(),
@@ -28,12 +29,16 @@ class Window(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        plain_args, plain_kwargs = tree_map_only(Window, lambda w: w.tensor, (args, kwargs))
+        plain_args, plain_kwargs = torch_compat.tree_map_only(
+            Window, lambda w: w.tensor, (args, kwargs)
+        )
         result = op(*plain_args, **plain_kwargs)
         if op.is_view:
-            return tree_map_only(Tensor, lambda view: Window(view, args[0].write_back), result)
+            return torch_compat.tree_map_only(
+                Tensor, lambda view: Window(view, args[0].write_back), result
+            )
         in_place = op.overloadpacket.__name__.endswith("_")
-        for window in tree_leaves(args[0] if in_place else kwargs.get("out")):
+        for window in torch_compat.tree_leaves(args[0] if in_place else kwargs.get("out")):
             if isinstance(window, Window):
                 window.write_back()
                 result = window if result is window.tensor else result

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.errors import warn_once
 from tp_layers.models.attention import attend
 
@@ -114,7 +115,7 @@ def _once_for_each_tensor(function: Callable[[Tensor], Any]) -> Callable[[Tensor
     answers = WeakIdKeyDictionary()
 
     def remembering(tensor: Tensor) -> Any:
-        version = 0 if tensor.is_inference() else tensor._version  # counts writes in place
+        version = torch_compat.version(tensor)
         if answers.get(tensor, (None,))[0] != version:
             answers[tensor] = version, function(tensor)
         return answers[tensor][1]

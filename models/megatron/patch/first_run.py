@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.errors import warn_once
 from tp_layers.kernels.stats import busiest_backend, stats
 from tp_layers.models.megatron.log import say_once
@@ -83,7 +84,7 @@ def find_model(layer: nn.Module) -> None:
     model = layer
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if frame.f_code.co_name == "_call_impl":  # the body of nn.Module.__call__
+        if torch_compat.is_module_call(frame):
             caller = frame.f_locals.get("self")
             if isinstance(caller, nn.Module) and layer in caller.modules():
                 model = caller

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tp_layers import copies
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.errors import warn_once
 from tp_layers.lstm import SequenceParallelLSTM
 
@@ -60,7 +61,10 @@ def _with_shared_weights(model: nn.Module, reasons: dict[Any, str | None]) -> di
     """An LSTM stays too if it shares a weight with one that stays, or that is cut otherwise."""
     holders = defaultdict(list)
     for prefix, module in model.named_modules() if reasons else ():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for name, tensor in (
+            *torch_compat.parameters(module).items(),
+            *torch_compat.buffers(module).items(),
+        ):
             if tensor is not None:
                 holders[copies.address(tensor)].append((module, prefix, name, tensor))
 
@@ -80,6 +84,6 @@ def _with_shared_weights(model: nn.Module, reasons: dict[Any, str | None]) -> di
 def _replace(model: nn.Module, converted: Mapping[nn.Module, nn.Module]) -> None:
     """A module that stands in two places stays one."""
     for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
+        for name, child in list(torch_compat.children(parent).items()):
             if child is not None and child in converted:
                 setattr(parent, name, converted[child])
