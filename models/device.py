@@ -1,4 +1,4 @@
-"""Choosing the device, and getting Megatron ready for it."""
+"""Choosing the device."""
 
 import os
 import platform
@@ -47,15 +47,3 @@ def describe_device(device: torch.device) -> str:
     return (
         f"{torch.get_num_threads()} thread(s) of {name} ({torch.backends.cpu.get_cpu_capability()})"
     )
-
-
-def prepare_megatron(device_type: str) -> None:
-    """Call before Megatron is imported."""
-    if device_type == "cpu":
-        from tp_layers.models.megatron_cpu.enable import enable_megatron_on_cpu
-
-        enable_megatron_on_cpu()
-    elif device_type == "npu":
-        from tp_layers.models.ascend import enable_megatron_on_ascend
-
-        enable_megatron_on_ascend()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from tp_layers.models.device import prepare_megatron
+from tp_layers.models.prepare import prepare_megatron
 from tp_layers.recipes.errors import UserError
 
 _Result = TypeVar("_Result")

@@ -5,6 +5,6 @@ checkpoints. It must prepare Megatron as its parent did before it runs the scrip
 """
 
 if __name__ == "__mp_main__":
-    from tp_layers.recipes.run_script import run_in_child
+    from tp_layers.recipes.run_patched import run_in_child
 
     run_in_child(globals())

@@ -62,10 +62,6 @@ def enable_megatron_on_cpu() -> None:
     )
 
 
-def is_enabled() -> bool:
-    return _enabled
-
-
 def for_cpu(code: CodeType) -> CodeType:
     names = tuple(_NAMES.get(name, name) for name in code.co_names)
     return code.replace(co_names=names, co_consts=tuple(map(_constant_for_cpu, code.co_consts)))

@@ -2,7 +2,8 @@
 
 import os
 
-from tp_layers.models.device import best_device_type, prepare_megatron
+from tp_layers.models.device import best_device_type
+from tp_layers.models.prepare import prepare_megatron
 from tp_layers.recipes.commands import Prepare
 from tp_layers.recipes.data.tokenizer import load_tokenizer
 from tp_layers.recipes.errors import UserError

@@ -28,7 +28,7 @@ FUSED_KERNELS = "def load(args): raise FileNotFoundError('nvcc')"
 PROGRAM = """
 import ascend_on_cpu, numpy, torch, torch.distributed as dist
 ascend_on_cpu.install()
-from tp_layers.models.device import prepare_megatron
+from tp_layers.models.prepare import prepare_megatron
 prepare_megatron("npu")
 
 from megatron.legacy import fused_kernels

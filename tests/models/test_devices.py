@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tp_layers.models import device
+from tp_layers.models.prepare import prepare_megatron
 
 
 @pytest.mark.parametrize(
@@ -27,10 +28,10 @@ def test_the_distributed_backend_is_torchs_own_choice(device_type):
 
 @pytest.mark.skipif(importlib.util.find_spec("torch_npu") is not None, reason="it is installed")
 def test_torch_npu_is_imported_for_an_npu_only():
-    device.prepare_megatron("cuda")
+    prepare_megatron("cuda")
     assert "torch_npu" not in sys.modules
     with mock.patch.dict("os.environ"), pytest.raises(ImportError, match="torch_npu"):
-        device.prepare_megatron("npu")
+        prepare_megatron("npu")
 
 
 @pytest.mark.parametrize("gpus, index, shared", [(1, 0, True), (2, 1, True), (4, 3, False)])

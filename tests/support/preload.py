@@ -4,7 +4,8 @@ import importlib
 import os
 import warnings
 
-from tp_layers.models.device import best_device_type, prepare_megatron
+from tp_layers.models.device import best_device_type
+from tp_layers.models.prepare import prepare_megatron
 
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or no forked rank could use CUDA
 DEVICE = best_device_type()

@@ -23,6 +23,10 @@ def install(user: str) -> None:
     _users.add(user)
 
 
+def is_used_by(user: str) -> bool:
+    return user in _users
+
+
 def remove(user: str) -> None:
     _users.discard(user)
     if not _users:

@@ -19,7 +19,6 @@ from tp_layers.models.megatron.compat import repairs
 from tp_layers.models.megatron.patch import first_run
 from tp_layers.models.megatron.patch.lstm_swap import restore_lstms, swap_lstms
 from tp_layers.models.megatron.patch.report import PatchReport, survey
-from tp_layers.models.megatron_cpu import enable
 from tp_layers.models.replacements import Replacements
 
 _replaced = Replacements()  # by fuse_classes
@@ -51,7 +50,7 @@ def fuse_classes(**given: Any) -> None:
     restore_classes()
     for cls in families.CLASSES:
         _replaced.set(cls, "forward", forwards.for_class(cls, options))
-    if enable.is_enabled():
+    if repairs.is_used_by("cpu"):
         for replacement in small_collectives.replacements(options):
             _replaced.set(*replacement)
 

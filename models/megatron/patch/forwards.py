@@ -35,11 +35,12 @@ def for_instance(layer: Any, options: Options) -> Forward:
         cls = type(layer) if is_outermost else former
         return cls.forward(layer, *args, **kwargs)
 
-    forward = _fused_forward(families.base_of(layer), options, of_the_class)
+    forward = _fused_forward(families.base_of(layer), options, of_the_class, former)
     return MethodType(forward, layer)
 
 
-def _fused_forward(cls: Any, options: Options, stock: Forward) -> Forward:
+def _fused_forward(cls: Any, options: Options, stock: Forward, former: Any = None) -> Forward:
+    """For a layer that still has the class `former`, `stock` comes down to that class's own."""
     fused = families.FAMILIES[cls].FORWARDS[cls]
     ours = list(inspect.signature(fused).parameters)[2:]  # after the layer and the options
     # An argument that a newer Megatron has added is harmless while it has its default.
@@ -66,7 +67,7 @@ def _fused_forward(cls: Any, options: Options, stock: Forward) -> Forward:
             and decoding_rows
             and args[0].shape[:-1].numel() < decoding_rows.get(id(layer), 0)
         ):
-            return stock(layer, *args, **kwargs)
+            return (former.forward if type(layer) is former else stock)(layer, *args, **kwargs)
         reporting = not torch.compiler.is_compiling()
         if reporting:
             first_run.find_model(layer)

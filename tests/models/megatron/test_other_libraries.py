@@ -15,7 +15,7 @@ from tp_layers.kernels import FallbackWarning
 from tp_layers.models import patch_megatron, patch_model, unpatch_megatron
 from tp_layers.models.megatron.compat import norms
 from tp_layers.models.megatron.patch import first_run
-from tp_layers.recipes import run_script
+from tp_layers.recipes import run_patched
 
 from megatron_models import (
     OLDEST,
@@ -194,7 +194,7 @@ def test_mindspeed_keeps_its_norm_and_its_softmax():
 
     start()
     config = make_config(layernorm_zero_centered_gamma=True)
-    assert run_script._defaults("npu")["masked_softmax_fusion"] is False
+    assert run_patched._defaults("npu")["masked_softmax_fusion"] is False
     with (
         unrepaired(),
         mock.patch.dict(sys.modules, mindspeed=ModuleType("mindspeed")),
@@ -207,5 +207,5 @@ def test_mindspeed_keeps_its_norm_and_its_softmax():
     ):
         patch_megatron()
         assert PTNorm(config, 4).zero_centered
-        assert "masked_softmax_fusion" not in run_script._defaults("npu")
+        assert "masked_softmax_fusion" not in run_patched._defaults("npu")
         unpatch_megatron()
