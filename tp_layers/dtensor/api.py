@@ -68,10 +68,11 @@ def _shard_modules(root: nn.Module, analysis: Analysis, mesh: DeviceMesh, calls:
     seeds_dropout = analysis.seeds_dropout
     regions = {name: Region(name, calls, group, seeds_dropout) for name in analysis.regions}
     read_by_parents = {held for m in root.modules() for held in replicas.holders(m)[1:]}
+    head = huggingface.head_of(root)
     for name, module in list(root.named_modules()):
         region = next((r for at, r in regions.items() if structure.is_within(name, at)), None)
         unit = analysis.unit_around(name)
-        set_place(module, Place(region is not None, unit))
+        set_place(module, Place(region is not None, unit, is_head=module is head))
         style = analysis.leaves.get(name)
         if style is not None and not isinstance(style, str):
             layer = style.apply(module, mesh)

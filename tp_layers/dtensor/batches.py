@@ -24,6 +24,7 @@ from tp_layers.kernels.errors import RankMismatchError
 from tp_layers.kernels.runtime.group import Group, group_named
 
 SEED = "the random seed"
+HOOKS = "the hooks"
 _DELAY = 2  # calls
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size
 _MULTIPLIER = 0x5851F42D4C957F2D  # odd. Sums and products wrap around, alike on every device
@@ -66,9 +67,9 @@ def check(
 
 
 def _has_comparable_values(name: str, value: Any, head_sizes: Collection[int]) -> bool:
-    if type(value) not in (Tensor, nn.Parameter) or value.is_meta:
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
         return False
-    if value.layout != torch.strided or value.is_nested:
+    if value.is_meta or value.is_nested or value.layout != torch.strided:
         return False
     holds_heads = value.dim() >= 4 and value.is_floating_point() and value.shape[-1] in head_sizes
     return not holds_heads or "mask" in name
@@ -165,6 +166,11 @@ def _mismatch(check: _Check, calls_ago: int, group: Group) -> RankMismatchError:
     names = sorted({name for table in tables for name in table})
     differing = [name for name in names if len({table.get(name) for table in tables}) > 1]
     when = f" {calls_ago} calls ago, and every result since is wrong" if calls_ago else ""
+    if differing and all(name.startswith(HOOKS) for name in differing):
+        return RankMismatchError(
+            f"the ranks of one tensor-parallel model had different hooks{when}. A hook is given "
+            "whole tensors, which all ranks gather together: register it on every rank"
+        )
     if differing == [SEED]:
         return RankMismatchError(
             f"the ranks of one tensor-parallel model had different random seeds{when}. Its dropout "

@@ -13,9 +13,10 @@ from tp_layers.kernels import torch_compat
 class Call:
     """How one call shards its activations. The weights are sharded in any case."""
 
-    def __init__(self, whole_tokens: bool, gathered: tuple[str, ...]) -> None:
+    def __init__(self, whole_tokens: bool, gathered: tuple[str, ...], whole_logits: bool) -> None:
         self.whole_tokens = whole_tokens  # no sequence parallelism
         self.gathered = gathered  # the attentions and MLPs that compute on all features
+        self.whole_logits = whole_logits  # even where the loss could do with shards
         self.outer: Call | None = None  # the whole model's call, if this is a part of it
         # For each list of blocks that may shard its tokens: (batch, sequence), once it has.
         self.leading: dict[str, tuple[int, ...] | None] = {}
@@ -25,7 +26,7 @@ class Call:
 
     def part(self, regions: list[str]) -> "Call":
         """For one run of these lists of blocks. A model may make several, of different shapes."""
-        call = Call(self.whole_tokens, self.gathered)
+        call = Call(self.whole_tokens, self.gathered, self.whole_logits)
         call.outer = self.outer or self
         call.leading = dict.fromkeys(regions)
         call.sharded_head = self.sharded_head

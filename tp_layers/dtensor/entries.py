@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_layers.dtensor import batches, randomness
 from tp_layers.dtensor.audit import Auditor
 from tp_layers.dtensor.call import Call, Calls, is_requested
-from tp_layers.dtensor.survey import mark_unit, survey
+from tp_layers.dtensor.survey import Findings, mark_unit, survey
 from tp_layers.dtensor.wrapping import Method, wrap
 from tp_layers.groups import group_of
 
@@ -57,9 +57,9 @@ class Entries:
 
         def forward(inner: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if self.calls.current is None:
-                gathered = _survey(module, False)[1]
+                gathered = Findings(*_survey(module, False)).gathered
                 if len(gathered) > 0:
-                    call = Call(True, gathered)
+                    call = Call(True, gathered, True)
                     return self.calls.run(call, lambda: inner(module, *args, **kwargs))
             return inner(module, *args, **kwargs)
 
@@ -70,14 +70,16 @@ class Entries:
         self, model: nn.Module, name: str, arguments: dict[str, Any], forward: Callable[[], Any]
     ) -> Any:
         wants_attentions = is_requested("output_attentions", model, arguments)
-        whole_tokens, gathered, classes, has_newcomers = _survey(model, wants_attentions)
-        if has_newcomers:
+        found = Findings(*_survey(model, wants_attentions))
+        if found.has_newcomers:
             self.adopt(model, name)
-        call = Call(whole_tokens, gathered)
+            found = Findings(*_survey(model, wants_attentions))
+        mode = found.whole_tokens, found.gathered, found.whole_logits
+        call = Call(*mode)
         if self.group.size == 1:
             return self.calls.run(call, forward)
-        self._check_batch(model, arguments)
-        kind = whole_tokens, gathered, classes
+        self._check_batch(model, {**arguments, batches.HOOKS: mode})
+        kind = mode, found.classes
         return self.calls.run(call, lambda: self.auditor.run(model, arguments, kind, forward))
 
     def _check_batch(self, model: nn.Module, arguments: dict[str, Any]) -> None:
@@ -90,5 +92,5 @@ class Entries:
 
 
 @torch.compiler.assume_constant_result  # the compiler, too, sees only the hooks that it finds
-def _survey(model: nn.Module, gather_all: bool) -> tuple[bool, tuple[str, ...], int, bool]:
-    return (*survey(model, gather_all),)
+def _survey(model: nn.Module, gather_all: bool) -> tuple[Any, ...]:
+    return tuple(survey(model, gather_all))

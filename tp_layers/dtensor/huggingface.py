@@ -15,7 +15,6 @@ from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.linear import as_dtensor
 from tp_layers.dtensor.parameters import initialize_whole
 from tp_layers.dtensor.plan import NAMED, Styles
-from tp_layers.dtensor.survey import is_observed
 from tp_layers.dtensor.wrapping import Method, wrap, wrap_method
 
 
@@ -29,6 +28,11 @@ def without_peft(model: nn.Module) -> nn.Module:
     """The model inside a PeftModel, to which plans refer."""
     peft = sys.modules.get("peft")
     return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
+
+
+def head_of(model: Any) -> nn.Module | None:
+    """That of a model whose loss can take sharded logits."""
+    return model.get_output_embeddings() if is_pretrained_model(model) else None
 
 
 def _mentions(module: nn.Module, name: str) -> bool:
@@ -130,9 +134,9 @@ def _shard_loss(model: Any, calls: Calls) -> None:
         if not trains or self.loss_function is not loss_function or torch.compiler.is_compiling():
             return inner(self, *args, **kwargs)
         head = self.get_output_embeddings()
-        if not _can_leave_logits_sharded(head):
-            return inner(self, *args, **kwargs)
         call: Any = calls.current
+        if call.whole_logits or not _can_leave_logits_sharded(head, calls):
+            return inner(self, *args, **kwargs)
         try:
             call.sharded_head = layer_of(head)
             call.vocabulary = head.out_features
@@ -149,10 +153,10 @@ def _shard_loss(model: Any, calls: Calls) -> None:
     wrap(model, forward)
 
 
-def _can_leave_logits_sharded(head: nn.Module | None) -> bool:
+def _can_leave_logits_sharded(head: nn.Module | None, calls: Calls) -> bool:
     if not isinstance(head, nn.Linear) or not hasattr(head, "_tp_layer"):
         return False
-    return layer_of(head).whole_features and not is_observed(head)
+    return layer_of(head).whole_features and layer_of(head).calls is calls
 
 
 @audit.unwatched

@@ -98,7 +98,7 @@ def row_forward(module: nn.Linear, input: Tensor) -> Tensor:
         input = input.redistribute(placements=[Shard(input.dim() - 1)]).to_local()
     elif layer.has_all_features:
         input = moves.split_features(input, layer.group)
-    weight, bias, leading = shard_of(module), local(module.bias), layer.leading
+    weight, bias, leading = shard_of(module), local(module.bias, Replicate()), layer.leading
     if input.shape[-1] != weight.shape[1] and layer.name:
         problem = f"it got {input.shape[-1]} features, and this rank's share is {weight.shape[1]}"
         cure = "'rowwise' follows 'colwise', and 'rowwise_split_input' takes all features"

@@ -80,16 +80,19 @@ class Newcomers:
             layer.name = name
             layer.calls = self.calls
             layer.seeds_dropout = self.seeds_dropout
-            set_place(module, Place())
+            set_place(module, Place(is_head=isinstance(module, nn.Linear)))
             return
         replicas.replicate(module, self.mesh, group_of(self.mesh), lambda: False)
-        if place_inside(parent, place_of(parent) or Place()) != Place():
+        place = place_of(module) or place_inside(parent, place_of(parent) or Place())
+        if place.tokens or place.unit is not None:
+            set_place(module, Place(place.tokens, place.unit, is_new=True))
             warn_once(f"{name} was put in after `parallelize`, so the layers around it are slower")
 
 
 def _stands_alone(model: nn.Module, name: str, style: Style) -> bool:
     module = model.get_submodule(name)
-    if place_of(module) != Place():
+    place = place_of(module) or Place()
+    if place.tokens or place.unit is not None:
         return False
     is_gathered = isinstance(style, FusedColwiseParallel) and style.whole_features
     return is_gathered or isinstance(module, nn.Embedding | nn.LSTM)

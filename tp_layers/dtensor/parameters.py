@@ -64,7 +64,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(before_step)
 
 
-def local(parameter: Any) -> Any:
+def local(parameter: Any, placement: Placement) -> Any:
     """This rank's part of a parameter. Its gradient must be complete."""
     if not isinstance(parameter, DTensor):
         return parameter
@@ -73,11 +73,13 @@ def local(parameter: Any) -> Any:
             "FSDP has not gathered this parameter: call the model, not its `forward`, and give "
             "`fully_shard` whole blocks, since projections that share an input run together"
         )
+    if parameter.placements[0] != placement:  # it was tied later, or a parametrization made it
+        parameter = parameter.redistribute(placements=[placement])
     return parameter.to_local()
 
 
 def shard_of(module: nn.Module, name: str = "weight") -> Any:
-    """`local`, for a parameter that the layer would misread if it were cut another way."""
+    """`local`, for a parameter that the layer would misread if it were whole."""
     parameter = getattr(module, name)
     if parameter is None:
         return None
@@ -86,9 +88,7 @@ def shard_of(module: nn.Module, name: str = "weight") -> Any:
             f"this sharded {type(module).__name__} was given a whole {name}. Give it a DTensor, "
             "or assign an nn.Parameter and call the whole model"
         )
-    if not isinstance(parameter, nn.Parameter):  # computed, as by weight_norm, in any placement
-        parameter = parameter.redistribute(placements=[layouts_of(module)[name][1]])
-    return local(parameter)
+    return local(parameter, layouts_of(module)[name][1])
 
 
 def call_with(values: Sequence[tuple[nn.Module, str, Tensor]], call: Callable[[], Any]) -> Any:

@@ -42,8 +42,8 @@ def replicate(
     @audit.unwatched
     def unwrapped(parameter: Tensor) -> Tensor:
         if not sees_shards():
-            return local(parameter)
-        return audit.mark(replicated(local(parameter), group), Kind.SUMMED)
+            return local(parameter, Replicate())
+        return audit.mark(replicated(local(parameter, Replicate()), group), Kind.SUMMED)
 
     def forward(inner: Method, self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         values = [

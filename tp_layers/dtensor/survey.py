@@ -27,11 +27,13 @@ class Place(NamedTuple):
     tokens: bool = False
     unit: str | None = None  # the attention or MLP whose features are
     is_new: bool = False  # it has parameters, and `parallelize` has not seen it
+    is_head: bool = False  # it may leave its logits sharded
 
 
 class Findings(NamedTuple):
     whole_tokens: bool
     gathered: tuple[str, ...]
+    whole_logits: bool
     classes: int  # a hash of the modules' classes
     has_newcomers: bool
 
@@ -54,10 +56,11 @@ def place_inside(module: nn.Module, place: Place) -> Place:
 
 
 def survey(model: nn.Module, gather_all: bool = False) -> Findings:
-    everywhere = gather_all or _has_global_hooks()
+    has_global_hooks = _any_foreign(torch_compat.global_call_hooks())
     needs_whole: list[Place] = []
     classes = []
     newcomers = []
+    observed_heads = []
 
     def visit(module: nn.Module, outer: Place) -> None:
         children = [child for child in torch_compat.children(module).values() if child is not None]
@@ -68,15 +71,23 @@ def survey(model: nn.Module, gather_all: bool = False) -> Findings:
         classes.append(type(module))
         if is_newcomer(module):
             newcomers.append(module)
-        is_sharded = place.tokens or place.unit is not None
-        if is_sharded and (everywhere or place.is_new or _is_observed(module)):
-            needs_whole.append(place)
+        if place.tokens or place.unit is not None:
+            if gather_all or has_global_hooks or place.is_new or _is_observed(module):
+                needs_whole.append(place)
+        elif place.is_head and (has_global_hooks or _is_observed(module)):
+            observed_heads.append(module)
         for child in children:
             visit(child, place_inside(module, place))
 
     visit(model, Place())
     units = {place.unit for place in needs_whole if place.unit is not None}
-    return Findings(bool(needs_whole), tuple(sorted(units)), hash(tuple(classes)), bool(newcomers))
+    return Findings(
+        whole_tokens=bool(needs_whole),
+        gathered=tuple(sorted(units)),
+        whole_logits=bool(observed_heads),
+        classes=hash(tuple(classes)),
+        has_newcomers=bool(newcomers),
+    )
 
 
 def is_newcomer(module: nn.Module) -> bool:
@@ -87,17 +98,9 @@ def is_newcomer(module: nn.Module) -> bool:
     return "_tp_layouts" not in vars(module) and isinstance(module, nn.Linear | nn.Embedding)
 
 
-def is_observed(module: nn.Module) -> bool:
-    """Whether others' code sees what goes into the module and comes out of it."""
-    return _has_global_hooks() or _is_observed(module)
-
-
 def _is_observed(module: nn.Module) -> bool:
+    """Whether others' code sees what goes into the module and comes out of it."""
     return has_foreign_wrapper(module) or _any_foreign(torch_compat.call_hooks(module))
-
-
-def _has_global_hooks() -> bool:
-    return _any_foreign(torch_compat.global_call_hooks())
 
 
 def _any_foreign(tables: tuple[dict[int, Any], ...]) -> bool:

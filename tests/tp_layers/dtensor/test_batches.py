@@ -47,6 +47,12 @@ def test_any_difference_is_refused_by_name_and_the_model_goes_on():
         ours.train(bool(rank))(**inputs)
     with refused("input_ids"):
         parallelize(with_lora(decoder()))(ids.roll(rank))
+    for module in (ours.lm_head, ours.model.layers[0]):
+        hooks = [module.register_forward_hook(lambda *_: None) for _ in range(rank)]
+        with pytest.raises(RankMismatchError, match=r"different hooks.* on every rank"):
+            ours.train()(**inputs)
+        for hook in hooks:
+            hook.remove()
     torch.manual_seed(rank)
     with refused("input_ids"):  # each rank samples other tokens
         ours.eval().generate(ids[:, 1:], do_sample=True, min_new_tokens=4, max_new_tokens=4)
@@ -60,6 +66,7 @@ class Record:
 class Unpacking(nn.Module):
     def __init__(self):
         super().__init__()
+        torch.manual_seed(0)
         self.up, self.down = nn.Linear(4, 6), nn.Linear(6, 4)
 
     def forward(self, x, extra=None, kv_cache=None):

@@ -98,6 +98,17 @@ def new_parametrization(model):
     nn.utils.parametrize.register_parametrization(row, "weight", nn.Softmax(1))
 
 
+def new_ties(model):
+    attention = model.model.layers[0].self_attn
+    attention.o_proj.weight = attention.q_proj.weight
+
+
+def new_parameter_of_a_block(model):
+    activation = model.model.layers[0].mlp.act_fn
+    activation.scale = nn.Parameter(torch.ones(()))
+    activation.forward = types.MethodType(lambda self, x: self.scale * x, activation)
+
+
 def new_modules_in_a_block(model):
     block = model.model.layers[1]
     block.input_layernorm = nn.LayerNorm(24)
@@ -114,6 +125,8 @@ def test_modules_and_parameters_that_are_put_in_later():
         new_head_tied_by_hand,
         new_head_of_two_layers,
         new_parameters,
+        new_ties,
+        new_parameter_of_a_block,
         new_parametrization,
         new_modules_in_a_block,
     ):
@@ -128,6 +141,8 @@ def test_modules_and_parameters_that_are_put_in_later():
         same_step(whole, ours, batch())
         assert all(isinstance(parameter, DTensor) for parameter in ours.parameters())
         assert change is new_head_of_two_layers or ours.lm_head.weight.placements == (Shard(0),)
+    whole.lm_head, ours.lm_head = (model.lm_head for model in twins(decoder()))
+    same_step(whole, ours, batch())
     with pytest.raises(ValueError, match="this sharded Embedding was given a whole weight"):
         torch.func.functional_call(ours, weights(whole), kwargs=batch())
     ours.lm_head.weight = nn.Parameter(torch.ones(40, 24))
