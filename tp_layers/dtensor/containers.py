@@ -26,7 +26,10 @@ def leaves(
     elif isinstance(value, (tuple, list)):
         members = [(str(index), member) for index, member in enumerate(value)]
     elif hasattr(value, "__dataclass_fields__"):
-        members = [(name, getattr(value, name, None)) for name in value.__dataclass_fields__]
+        # What it stores. A config of transformers' raises when some of its fields are asked for.
+        stored = getattr(value, "__dict__", None)
+        stored = stored or {name: getattr(value, name, None) for name in value.__dataclass_fields__}
+        members = [(name, stored[name]) for name in sorted(stored)]
     elif hasattr(value, "__dict__") and not isinstance(value, (nn.Module, ModuleType, type)):
         members = [(name, vars(value)[name]) for name in sorted(vars(value))]
         is_opaque = True

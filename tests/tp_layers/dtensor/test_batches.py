@@ -61,6 +61,12 @@ def test_any_difference_is_refused_by_name_and_the_model_goes_on():
 @dataclasses.dataclass
 class Record:
     x: torch.Tensor
+    ambiguous: int = 0
+
+    def __getattribute__(self, name):  # as Gemma 4's config does for `head_dim`
+        if name == "ambiguous":
+            raise RuntimeError("it differs between the layers")
+        return super().__getattribute__(name)
 
 
 class Unpacking(nn.Module):
