@@ -1,6 +1,6 @@
 """The TP_LAYERS_* environment variables, each read when it is needed."""
 
-import ctypes
+import functools
 import math
 import os
 import tempfile
@@ -8,17 +8,14 @@ import tempfile
 MIB = 1 << 20
 CODECS = ("int8",)
 
-# os.environ.get raises and catches twice for an unset name, which for the four settings that
-# every call reads is a tenth of a small call's time. os.environ keeps C's environment up to date.
-_getenv = ctypes.PyDLL(None).getenv if os.name == "posix" else None
-if _getenv is not None:
-    _getenv.restype = ctypes.c_char_p
+# os.environ.get raises and catches twice for an unset name. For the settings that every call
+# reads, that would be a tenth of a small call's time. So this looks into the dict behind it.
+_variables: dict[object, object] = vars(os.environ)["_data"]
+_key = functools.cache(os.environ.encodekey)
 
 
 def _read(name: str) -> str | None:
-    if _getenv is not None and _getenv(name.encode()) is None:
-        return None
-    return os.environ.get(name) or None
+    return (os.environ[name] or None) if _key(name) in _variables else None
 
 
 def _positive(name: str, kind: type[int] | type[float]) -> float | None:
@@ -46,6 +43,14 @@ def chunks() -> int | None:
 def compress() -> str | None:
     text = _read("TP_LAYERS_COMPRESS")
     return text and checked_codec(text, "TP_LAYERS_COMPRESS")
+
+
+_OF_CALLS = frozenset(_key(f"TP_LAYERS_{name}") for name in ("CHUNKS", "COMPRESS", "BACKEND"))
+
+
+def any_for_calls() -> bool:
+    """Whether `chunks`, `compress` or `backend` may have a value."""
+    return not _variables.keys().isdisjoint(_OF_CALLS)
 
 
 def checked_codec(codec: str | None, name: str = "compress") -> str | None:

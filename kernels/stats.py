@@ -1,9 +1,9 @@
 """Which backends have served this process."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 
-_calls: Counter[tuple[str, str]] = Counter()
+_calls: defaultdict[tuple[str, str], int] = defaultdict(int)
 _lock = threading.RLock()  # re-entrant, since a signal handler may read the counts
 
 

@@ -4,7 +4,7 @@ All ranks start the same transfers in the same order. Each must be waited for: d
 the group. `at_once` says that the caller has nothing to do in between.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from tp_layers.kernels.backends.pieces import CopyInto, copying_from
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.backends.transport import Table, Transport
 from tp_layers.kernels.comm.call import Call, Op
-from tp_layers.kernels.comm.pending import Pending
+from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.runtime.group import Group
 
 
@@ -22,7 +22,7 @@ def start_all_gather(
     def work(transport: Transport, call: Call) -> Pending[object]:
         return transport.start_gather(call, shard, None, CopyInto(out), at_once)
 
-    return group.start(Op.ALL_GATHER, out, splits, out.shape[1], work)
+    return _start(group, at_once, Op.ALL_GATHER, out, splits, work)
 
 
 def start_reduce_scatter(
@@ -31,7 +31,7 @@ def start_reduce_scatter(
     def work(transport: Transport, call: Call) -> Pending[object]:
         return transport.start_reduce_scatter(call, copying_from(terms), out, None, at_once)
 
-    return group.start(Op.REDUCE_SCATTER, out, splits, out.shape[1], work)
+    return _start(group, at_once, Op.REDUCE_SCATTER, out, splits, work)
 
 
 def start_all_reduce(
@@ -40,7 +40,7 @@ def start_all_reduce(
     def work(transport: Transport, call: Call) -> Pending[object]:
         return transport.start_all_reduce(call, copying_from(terms), out, None, at_once)
 
-    return group.start(Op.ALL_REDUCE, out, group.shares(len(out)), out.shape[1], work)
+    return _start(group, at_once, Op.ALL_REDUCE, out, group.shares(len(out)), work)
 
 
 def start_all_to_all(
@@ -53,7 +53,23 @@ def start_all_to_all(
 
     splits = [sum(row) for row in rows]
     counts = f"rows {[list(row) for row in rows]}"
-    return group.start(Op.ALL_TO_ALL, out, splits, out.shape[1], work, details=counts)
+    return _start(group, at_once, Op.ALL_TO_ALL, out, splits, work, counts)
+
+
+def _start(
+    group: Group,
+    at_once: bool,
+    op: Op,
+    out: Tensor,
+    splits: Sequence[int],
+    work: Callable[[Transport, Call], Pending[object]],
+    details: str = "",
+) -> Pending[object]:
+    if not at_once:
+        return group.start(op, out, splits, out.shape[1], work, details=details)
+    # Keeping track of an open transfer would be a third of a small one's time.
+    group.run(op, out, splits, out.shape[1], lambda *call: work(*call).wait(), details=details)
+    return DONE
 
 
 def able(transport: Transport, call: Call) -> Transport:

@@ -15,8 +15,9 @@ DTYPES = (*LOW_PRECISION, torch.float32, torch.float64)
 
 def check_first(name: str, tensor: Tensor, dims: int) -> None:
     """Checks an op's first tensor. `check_like` then compares the others with it."""
-    _check_dense(name, tensor)
-    if tensor.dim() != dims:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        _check_dense(name, tensor)
+    if tensor.ndim != dims:
         raise ValueError(f"{name} must have {dims} dimensions, got shape {list(tensor.shape)}")
     if tensor.dtype not in DTYPES:
         raise TypeError(f"{name} must be fp16, bf16, fp32 or fp64, got {tensor.dtype}")
@@ -30,7 +31,8 @@ def check_like(
     dtype: torch.dtype | None = None,
 ) -> None:
     """`tensor` has one of `shapes`, if any is given, and the device and dtype of `first`."""
-    _check_dense(name, tensor)
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        _check_dense(name, tensor)
     if tensor.dtype != (dtype or first.dtype):
         raise TypeError(f"{name} must have dtype {dtype or first.dtype}, got {tensor.dtype}")
     if not (tensor.is_cpu and first.is_cpu) and tensor.device != first.device:
@@ -41,8 +43,6 @@ def check_like(
 
 
 def _check_dense(name: str, tensor: Tensor) -> None:
-    if type(tensor) is Tensor and tensor.layout is torch.strided:
-        return
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     # A wrapper such as DTensor has no memory of its own for the kernels to read.
@@ -61,9 +61,9 @@ def factors(
     check_first("input1", input1, 2)
     check_like("input2", input2, input1, dtype=weight_dtype)
     k = input1.shape[1]
-    if transposed is None and input2.dim() == 2:
+    if transposed is None and input2.ndim == 2:
         transposed = input2.shape[0] != k
-    if input2.dim() != 2 or input2.shape[1 if transposed else 0] != k:
+    if input2.ndim != 2 or input2.shape[1 if transposed else 0] != k:
         raise ValueError(
             f"input2 must have shape [{k}, n], or [n, {k}] if transposed, to match input1 "
             f"{list(input1.shape)}; got {list(input2.shape)} with transposed={transposed}"
@@ -101,7 +101,8 @@ def check_output(
         return
     if torch.compiler.is_compiling():
         return
-    for other_name, other in (("input1", input1), *others.items()):
+    others["input1"] = input1
+    for other_name, other in others.items():
         if other is not None and torch_compat.is_alias_of(output, other):
             (start, end), (other_start, other_end) = _extent(output), _extent(other)
             if max(start, other_start) < min(end, other_end):

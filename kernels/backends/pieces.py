@@ -28,11 +28,11 @@ Producer = Callable[[Tensor, int], None]  # fills it with this rank's term of th
 
 def rows_like(whole: Tensor, piece: Tensor, start: int) -> Tensor:
     """The rows of `whole` that correspond to `piece`, in its arrangement."""
-    if piece.dim() == 2:
+    if piece.ndim == 2:
         rows = piece.shape[0]
         return whole if rows == whole.shape[0] else whole[start : start + rows]
     by_rank = whole.unflatten(0, (piece.shape[-3], -1))
-    if piece.dim() == 3:
+    if piece.ndim == 3:
         return by_rank.narrow(1, start, piece.shape[1])
     return by_rank.unflatten(1, (piece.shape[0], -1)).transpose(0, 1)
 
@@ -71,18 +71,11 @@ def copying_from(whole: Tensor) -> Producer:
 
 
 def multiplying_into(out: Tensor, weight: Weight, bias: Tensor | None) -> Consumer:
-    return lambda piece, start: _multiply(weight, piece, rows_like(out, piece, start), bias)
+    return lambda piece, start: weight.multiply(piece, rows_like(out, piece, start), bias)
 
 
 def multiplying_from(input: Tensor, weight: Weight) -> Producer:
-    return lambda piece, start: _multiply(weight, rows_like(input, piece, start), piece, None)
-
-
-def _multiply(weight: Weight, a: Tensor, out: Tensor, bias: Tensor | None) -> None:
-    if a.dim() == 2:
-        weight.multiply(a, out, bias)
-    else:
-        weight.multiply_blocks(a, out, bias)
+    return lambda piece, start: weight.multiply(rows_like(input, piece, start), piece)
 
 
 def adding_wgrad(gradient: WeightGradient, other: Tensor, gathers_input: bool) -> Consumer:

@@ -38,23 +38,22 @@ class Agreement(ABC):
         """Waits until all peers have begun the calls up to `last`, and raises if any differs."""
         while self._unchecked and self._unchecked[0][0] <= last:
             number, op, own, ticket = self._unchecked.popleft()
-            theirs = self._receive(op, number, ticket)
-            for peer in self._peers.peers:
-                if not theirs[peer].startswith(own):
-                    error = mismatch({self._peers.rank: decode(own), peer: decode(theirs[peer])})
-                    self.dispute = Dispute(number, error)
-                    self._unchecked.clear()
-                    break
+            others = self._differing(op, number, own, ticket)
+            if others:
+                peer = min(others)
+                error = mismatch({self._peers.rank: decode(own), peer: decode(others[peer])})
+                self.dispute = Dispute(number, error)
+                self._unchecked.clear()
         if self.dispute is not None and self.dispute.number <= last:
             raise RankMismatchError(*self.dispute.error.args)
 
     @abstractmethod
     def _send(self, op: str, description: bytes) -> Any:
-        """Returns a ticket for `_receive`."""
+        """Returns a ticket for `_differing`."""
 
     @abstractmethod
-    def _receive(self, op: str, number: int, ticket: Any) -> list[bytes] | dict[int, bytes]:
-        """Each peer's description, with whatever follows it."""
+    def _differing(self, op: str, number: int, own: bytes, ticket: Any) -> dict[int, bytes]:
+        """Waits for all peers' descriptions, and gives those that are not `own`."""
 
 
 class MessageAgreement(Agreement):
@@ -65,5 +64,5 @@ class MessageAgreement(Agreement):
     def _send(self, op: str, description: bytes) -> Any:
         return start_swap(self._peers, self._post, op, description, TEXT_BYTES)
 
-    def _receive(self, op: str, number: int, ticket: Any) -> list[bytes]:
-        return ticket.wait()
+    def _differing(self, op: str, number: int, own: bytes, ticket: Any) -> dict[int, bytes]:
+        return {rank: text for rank, text in enumerate(ticket.wait()) if not text.startswith(own)}

@@ -79,12 +79,13 @@ class Board(Agreement):
         self.publish(_ANNOUNCED, self.number)
         return place
 
-    def _receive(self, op: str, number: int, ticket: int) -> dict[int, bytes]:
-        descriptions = {}
+    def _differing(self, op: str, number: int, own: bytes, ticket: int) -> dict[int, bytes]:
+        others = {}
         for peer in self._peers.peers:
             self.wait(op, peer, _ANNOUNCED, number)
-            descriptions[peer] = self._read(peer * _PAGE + ticket)
-        return descriptions
+            if self._read(peer * _PAGE + ticket, len(own)) != own:
+                others[peer] = self._read(peer * _PAGE + ticket)
+        return others
 
     def _reached(self, peer: int, counter: int, value: int) -> bool:
         return native.lib.wait(self._base + peer * _PAGE + counter, value, 0)
@@ -98,5 +99,5 @@ class Board(Agreement):
     def _write(self, at: int, text: bytes) -> None:
         self._memory[at : at + len(text)] = text
 
-    def _read(self, at: int) -> bytes:
-        return self._memory[at : at + TEXT_BYTES]
+    def _read(self, at: int, size: int = TEXT_BYTES) -> bytes:
+        return self._memory[at : at + size]

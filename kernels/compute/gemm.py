@@ -153,6 +153,9 @@ class Weight:
         self, a: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
     ) -> None:
         """out = a matrix + bias, or with `accumulate` out += a matrix + bias."""
+        if a.ndim == 3:
+            self._multiply_blocks(a, out, bias)
+            return
         if self._may_pack and 0 < a.shape[0] < self._rows:
             self._may_pack = False
             self._packed = self._pack(a.shape[0])
@@ -164,7 +167,7 @@ class Weight:
         elif packed is None or not _ran_natively(a, self.matrix, out, bias, accumulate, packed):
             matmul(a, self.matrix, out, bias, accumulate)
 
-    def multiply_blocks(self, a: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+    def _multiply_blocks(self, a: Tensor, out: Tensor, bias: Tensor | None) -> None:
         """`multiply` on a [blocks, rows, k] and out [blocks, rows, n], whose blocks lie apart."""
         if a.is_cpu:
             for block, out_block in zip(a, out, strict=True):

@@ -26,6 +26,7 @@ from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import BackendUnavailableError, CommunicationError, RankMismatchError
 from tp_layers.kernels.runtime.open_transfers import OpenTransfers
 from tp_layers.kernels.runtime.pool import BackendPool
+from tp_layers.kernels.runtime.request import Request
 from tp_layers.kernels.runtime.trial import Operands, Trial
 from tp_layers.kernels.stats import count
 
@@ -33,24 +34,9 @@ _Result = TypeVar("_Result")
 Work = Callable[..., _Result]  # work(backend, call, *operands)
 
 
-class Request(NamedTuple):
-    """All that the choice of a backend rests on, and that the ranks must agree on."""
-
-    call: Call
-    device: torch.device
-    forced: str | None = None  # a backend's name
-    features: int = 0  # tells layers apart when tuning
-    details: str = ""  # what else the transfers of a long call depend on
-
-    def __str__(self) -> str:
-        details = f" for {self.details}" if self.details else ""
-        return f"{self.call}{details} on {self.device.type}, backend {self.forced or 'auto'}"
-
-
 class _Choice(NamedTuple):
     backend: Backend
     call: Call
-    description: bytes | None  # what CPU ranks announce
     counted: list[tuple[str, str]]  # its keys in `stats()`
 
 
@@ -144,8 +130,9 @@ class Communicator:
         if self.wire.dispute is not None:
             self._drop_disputed()
             self.backends.restart(op)
-        self._open.check_none_is_forgotten(op)
-        self.wire.catch_up()
+        if self._open.entries:
+            self._open.check_none_is_forgotten(op)
+            self.wire.catch_up()
 
     def _fail(self, reason: str) -> None:
         self._failure = self._failure or reason
@@ -194,16 +181,14 @@ class Communicator:
     def _begin(self, request: Request, work: Work[object], operands: Operands) -> _Choice:
         op = request.call.op
         self._settle(op)
-        self._on_cpu = request.device.type == "cpu"
-        choice = self._chosen.get(request)
-        description = _description(request) if choice is None else choice.description
-        if description is not None:
-            self.wire.announce(op, description)
+        self._on_cpu = request.on_cpu
+        if request.description is not None:
+            self.wire.announce(op, request.description)
         elif not self._on_cpu and not is_capturing(request.device):
             self._compare_if_in_doubt(request)
-        if choice is None:
-            choice = self._choose(request, description, work, operands)
-        self._open.make_room(request.call, choice.backend.workspace_bytes)
+        choice = self._chosen.get(request) or self._choose(request, work, operands)
+        if self._open.entries:
+            self._open.make_room(request.call, choice.backend.workspace_bytes)
         if not choice.backend.checks_call_agreement:
             self.wire.agree()
         return choice
@@ -220,22 +205,20 @@ class Communicator:
             self.wire.compare(call.op, str(request))
             codecs.add(call.compress)
 
-    def _choose(
-        self, request: Request, description: bytes | None, work: Work[object], operands: Operands
-    ) -> _Choice:
-        call, device, forced, features, _ = request
+    def _choose(self, request: Request, work: Work[object], operands: Operands) -> _Choice:
+        call = request.call
 
         def make_trial() -> Trial:
             self._open.make_room(call, 0)  # a failing candidate would end them
             return Trial(self.wire, call, work, operands, self.backends.restart)
 
         try:
-            backend, call = self.backends.choose(call, device, forced, features, make_trial)
+            backend, call = self.backends.choose(request, make_trial)
         except BackendUnavailableError:
             self.wire.agree()  # only then have the peers raised it too
             raise
-        choice = _Choice(backend, call, description, _counted(backend, call))
-        if not is_capturing(device):  # afterwards, this size can still be timed
+        choice = _Choice(backend, call, _counted(backend, call))
+        if not is_capturing(request.device):  # afterwards, this size can still be timed
             self._remember(request, choice)
         return choice
 
@@ -243,7 +226,7 @@ class Communicator:
         choice = self._chosen.get(request)
         if choice is None:
             backend = registry.ORACLE(self.wire, request.device)
-            choice = _Choice(backend, request.call, None, _counted(backend, request.call))
+            choice = _Choice(backend, request.call, _counted(backend, request.call))
             self._remember(request, choice)
         count(choice.counted)
         return work(choice.backend, choice.call, *operands)
@@ -252,14 +235,6 @@ class Communicator:
         if len(self._chosen) > 1024:  # lengths that change at every call
             self._chosen.clear()
         self._chosen[request] = choice
-
-
-def _description(request: Request) -> bytes | None:
-    if request.device.type != "cpu":
-        return None
-    if request.forced and not registry.backend_named(request.forced).needs_call_agreement:
-        return None
-    return encode(str(request))
 
 
 def _counted(backend: Backend, call: Call) -> list[tuple[str, str]]:

@@ -18,12 +18,12 @@ from torch.distributed import ProcessGroup
 
 from tp_layers.kernels import framework, settings, torch_compat
 from tp_layers.kernels.backends.registry import backend_named
-from tp_layers.kernels.comm import codec
-from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.comm.call import Op
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.errors import CommunicationError
-from tp_layers.kernels.runtime.communicator import Communicator, Request, Work
+from tp_layers.kernels.runtime.communicator import Communicator, Work
+from tp_layers.kernels.runtime.request import Request, request_for
 
 _Error = TypeVar("_Error", bound=Exception)
 _Result = TypeVar("_Result")
@@ -90,18 +90,18 @@ class Group:
     def _request(
         self, op: Op, like: Tensor, splits: Sequence[int], width: int, features: int, details: str
     ) -> Request:
+        chunks = self.chunks
+        compress = self.compress
+        forced = self.backend
         try:
-            chunks = self.chunks or settings.chunks()
-            compress = self.compress or settings.compress()
-            forced = self.backend or settings.backend()
-            if forced is not None:
-                backend_named(forced)
+            if settings.any_for_calls():
+                chunks = chunks or settings.chunks()
+                compress = compress or settings.compress()
+                forced = forced or settings.backend()
+            options = chunks, compress, forced, features, details
+            return request_for(op, like.dtype, like.device, tuple(splits), width, *options)
         except ValueError as error:
             raise self.refuse(error) from None
-        if compress and not codec.applies(op, like.dtype, width):
-            compress = None
-        call = Call(op, like.dtype, tuple(splits), width, chunks, False, compress)
-        return Request(call, like.device, forced, features, details)
 
     @property
     def communicator(self) -> Communicator:

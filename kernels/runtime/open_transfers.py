@@ -26,7 +26,7 @@ class _Entry:
 
 class OpenTransfers:
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []  # oldest first
+        self.entries: list[_Entry] = []  # oldest first
 
     def add(
         self, call: Call, number: int, transfer: Pending[_Result], guarded: Callable[..., Any]
@@ -35,15 +35,13 @@ class OpenTransfers:
         entry = _Entry(call.op, number, _buffer_bytes(call), transfer)
         handle = Pending(functools.partial(guarded, call.op, self._finish, entry))
         entry.handle = weakref.ref(handle)
-        self._entries.append(entry)
+        self.entries.append(entry)
         return handle
 
     def make_room(self, call: Call, workspace_bytes: int) -> None:
         """Finishes the oldest until the rest fit the workspace together with `call`."""
-        if not self._entries:
-            return
-        excess = _buffer_bytes(call) + sum(e.nbytes for e in self._entries) - workspace_bytes
-        for entry in self._entries:
+        excess = _buffer_bytes(call) + sum(e.nbytes for e in self.entries) - workspace_bytes
+        for entry in self.entries:
             if excess >= 0:
                 excess -= entry.nbytes
                 entry.transfer.wait()
@@ -55,7 +53,7 @@ class OpenTransfers:
         def fail() -> None:
             raise RankMismatchError(*error.args)
 
-        entries, self._entries = self._entries, []
+        entries, self.entries = self.entries, []
         for entry in entries:
             if entry.number < number:
                 entry.transfer.wait()
@@ -63,17 +61,17 @@ class OpenTransfers:
                 entry.transfer = Pending(fail)
 
     def check_none_is_forgotten(self, op: str) -> None:
-        for entry in self._entries:
-            if len(self._entries) >= MOST_OPEN or entry.handle is None or entry.handle() is None:
+        for entry in self.entries:
+            if len(self.entries) >= MOST_OPEN or entry.handle is None or entry.handle() is None:
                 raise CommunicationError(f"{op}: an earlier {entry.op} was never waited for")
 
     def clear(self) -> None:
-        self._entries.clear()
+        self.entries.clear()
 
     def _finish(self, entry: _Entry) -> Any:
         result = entry.transfer.wait()
-        if entry in self._entries:
-            self._entries.remove(entry)
+        if entry in self.entries:
+            self.entries.remove(entry)
         return result
 
 

@@ -13,6 +13,7 @@ from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import BackendUnavailableError, warn_once
 from tp_layers.kernels.runtime import selection, tuning
+from tp_layers.kernels.runtime.request import Request
 from tp_layers.kernels.runtime.selection import Opened
 from tp_layers.kernels.runtime.trial import Trial
 
@@ -50,21 +51,17 @@ class BackendPool:
         self._opened[kind, device] = opened
         return opened
 
-    def choose(
-        self,
-        call: Call,
-        device: torch.device,
-        forced: str | None,
-        features: int,
-        make_trial: Callable[[], Trial],
-    ) -> tuple[Backend, Call]:
+    def choose(self, request: Request, make_trial: Callable[[], Trial]) -> tuple[Backend, Call]:
         """By timing where that is on, and else by rule. Timing also sets the call's chunks."""
+        call = request.call
+        device = request.device
+        forced = request.forced
         kinds = selection.eligible(list(registry.backends().values()), call, device, forced)
         opened = (self.open(kind, device, call.op) for kind in kinds)
         default, passed_over = selection.by_rule(call, kinds, opened)
         for name, reason in passed_over.items():
             warn_once(f"using {default.name} instead of {name}: {reason}", f"{name}: {reason}")
-        size = None if forced else tuning.size_class(call, device, features)
+        size = None if forced else tuning.size_class(call, device, request.features)
         if size is not None and (size, device) not in self._tuned and not is_capturing(device):
             candidates = self._candidates(call, device, kinds)
             self._tuned[size, device] = tuning.choose(size, candidates, make_trial())

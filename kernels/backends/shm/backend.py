@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels.backends.pieces import Consumer, Producer, in_turn
-from tp_layers.kernels.backends.shm.protocol import QUARTERS, Await, Rounds
+from tp_layers.kernels.backends.shm.protocol import QUARTERS, Rounds
 from tp_layers.kernels.backends.transport import Table, Transport
 from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.comm.pending import DONE, Pending
@@ -120,11 +120,11 @@ class SharedMemoryBackend(Transport):
             on_piece = in_turn(on_piece, on_whole)
             on_whole = None
 
-        def read(spans: Round, views: _Views, own: Tensor, await_peer: Await) -> None:
+        def read(spans: Round, views: _Views, own: Tensor) -> None:
             if on_piece is not None and spans[rank].rows:
                 on_piece(own, spans[rank].start)
             for peer in self.wire.peers:
-                await_peer(peer)
+                self._rounds.wait(peer)
                 if on_piece is not None and spans[peer].rows:
                     on_piece(views.pieces[peer], spans[peer].start)
             if on_whole is not None:
@@ -200,9 +200,9 @@ class SharedMemoryBackend(Transport):
     def _publish_terms(
         self, call: Call, total: Tensor, terms: list[Tensor], bias: Tensor | None
     ) -> Pending[None]:
-        def read(await_peer: Await) -> None:
+        def read() -> None:
             for peer in self.wire.peers:
-                await_peer(peer)
+                self._rounds.wait(peer)
             sum_parts(total, terms, bias)
 
         return self._rounds.publish(call.op, read)

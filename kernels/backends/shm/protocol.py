@@ -12,6 +12,7 @@ A peer finishes the old rounds at the latest when it begins this one, so step 1 
 Ranks that disagree on a call may write anywhere but over an earlier round, and nobody reads that.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable
 
@@ -23,8 +24,6 @@ from tp_layers.kernels.comm.segment import Segment
 from tp_layers.kernels.comm.wire import Wire
 
 QUARTERS = 4
-
-Await = Callable[[int], None]  # returns when that peer's part of the round can be read
 
 
 class Rounds:
@@ -44,7 +43,7 @@ class Rounds:
         self._released = 0
         self._next = 0
         self._holders = [0] * QUARTERS  # the latest round in each
-        self._open: deque[tuple[str, int, Callable[[Await], None]]] = deque()
+        self._open: deque[tuple[str, int, Callable[[], None]]] = deque()
 
     def begin(self, op: str, quarters: int) -> int:
         """Returns the first of 1 or 2 quarters, which are now free to write."""
@@ -52,29 +51,31 @@ class Rounds:
         first = (self._next + self._next % quarters) % QUARTERS
         self._next = first + quarters
         holder = max(self._holders[first], self._holders[self._next - 1])
-        self._finish_up_to(holder)
+        if self._released < holder:
+            self._finish_up_to(holder)
         for peer in self._wire.peers:
             self._board.wait(op, peer, RELEASED, holder)
         self._number += 1
         self._holders[first] = self._holders[self._next - 1] = self._number
         return first
 
-    def publish(self, op: str, read: Callable[[Await], None]) -> Pending[None]:
+    def publish(self, op: str, read: Callable[[], None]) -> Pending[None]:
         """Ends this rank's writing. `read` is all that will look at the round."""
         number = self._number
         self._board.publish(PUBLISHED, number)
         self._open.append((op, self._board.number, read))
-        return Pending(lambda: self._finish_up_to(number))
+        return Pending(functools.partial(self._finish_up_to, number))
+
+    def wait(self, peer: int) -> None:
+        """For `read`: returns when that peer's part of its round is there."""
+        op, call, _ = self._open[0]
+        self._board.check(call)
+        self._board.wait(op, peer, PUBLISHED, self._released + 1)
 
     def _finish_up_to(self, last: int) -> None:
         while self._released < last:
-            self._finish(self._released + 1, *self._open.popleft())
-
-    def _finish(self, number: int, op: str, call: int, read: Callable[[Await], None]) -> None:
-        def await_peer(peer: int) -> None:
-            self._board.check(call)
-            self._board.wait(op, peer, PUBLISHED, number)
-
-        read(await_peer)
-        self._released = number
-        self._board.publish(RELEASED, number)
+            _, _, read = self._open[0]
+            read()
+            self._open.popleft()
+            self._released += 1
+            self._board.publish(RELEASED, self._released)

@@ -83,7 +83,7 @@ class Recorder(TorchDispatchMode):
             mock.patch.object(board, "native", flags),
             mock.patch.multiple(
                 board.Board,
-                _read=lambda b, at: add(Read(self.word(at))) or read(b, at),
+                _read=lambda b, at, *size: add(Read(self.word(at))) or read(b, at, *size),
                 _write=lambda b, at, text: add(Write(self.word(at))) or write(b, at, text),
             ),
             mock.patch.object(Wire, "exchange", barrier),

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from tp_layers.kernels import CommunicationError, RankMismatchError
-from tp_layers.kernels.comm.call import Call, Op
+from tp_layers.kernels.comm.call import Op
 from tp_layers.kernels.comm.wire import Wire
-from tp_layers.kernels.runtime.communicator import Communicator, Request
+from tp_layers.kernels.runtime.communicator import Communicator
+from tp_layers.kernels.runtime.request import Request
 
 from ranks import on_ranks
 
@@ -49,9 +50,9 @@ def test_on_an_accelerator_calls_are_compared_only_while_their_codec_is_in_doubt
     wire = without_a_cpu(communicator.wire)
 
     def compares(compress, rows=4):
-        call = Call(Op.ALL_GATHER_MATMUL, torch.bfloat16, (rows, rows), 128, compress=compress)
+        call = Op.ALL_GATHER_MATMUL, torch.bfloat16, torch.device("cuda"), (rows, rows), 128
         with mock.patch.object(wire, "compare", wraps=wire.compare) as compare:
-            communicator._compare_if_in_doubt(Request(call, torch.device("cuda")))
+            communicator._compare_if_in_doubt(Request(*call, compress=compress))
         return compare.called
 
     with pytest.raises(RankMismatchError, match="compress=int8"):
