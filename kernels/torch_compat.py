@@ -116,6 +116,13 @@ def wrap_unscale(wrap: Callable[[Any], Any]) -> None:
     scaler._unscale_grads_ = wrap(scaler._unscale_grads_)
 
 
+def wrap_clipping(wrap_norm: Callable[[Any], Any], wrap_scaling: Callable[[Any], Any]) -> None:
+    """Replaces the two halves of `clip_grad_norm_`, which reaches whoever has imported it."""
+    module: Any = nn.utils.clip_grad
+    module._get_total_norm = wrap_norm(module._get_total_norm)
+    module._clip_grads_with_norm_ = wrap_scaling(module._clip_grads_with_norm_)
+
+
 # Modules. These dicts are the module's own: they may hold None, and one value under two names.
 
 CALL_METHOD = "_call_impl"  # the body of nn.Module.__call__

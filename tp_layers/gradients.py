@@ -1,15 +1,19 @@
 """What a training loop needs beyond `backward()` when a model is sharded."""
 
+import functools
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tp_layers.collectives import all_reduce, gather_rows
 from tp_layers.groups import Ranks
-from tp_layers.module import without_fsdp
+from tp_layers.kernels import torch_compat
+from tp_layers.module import owners_of, without_fsdp
 from tp_layers.ownership import roles
 
 
@@ -92,3 +96,31 @@ def clip_grad_norm_(
     for alike in lists.values():
         torch.nn.utils.clip_grads_with_norm_(alike, max_norm, total)
     return total
+
+
+@functools.cache
+def serve_torchs_clipping() -> None:
+    """Makes torch's `clip_grad_norm_` ours if it is given a shard. It would clip each rank by the
+    norm of its own shards, and the replicated parameters would drift apart."""
+
+    def noting_its_type(stock: Any) -> Any:
+        def total_norm(grads: Any, norm_type: float = 2.0, *others: Any, **options: Any) -> Tensor:
+            _latest.norm_type = float(norm_type)
+            return stock(grads, norm_type, *others, **options)
+
+        return total_norm
+
+    def by_the_whole_norm(stock: Any) -> Any:
+        def scale(parameters: Any, max_norm: float, norm: Tensor, foreach: Any = None) -> None:
+            parameters = _listed(parameters)
+            if any(module.group.size > 1 for module, _ in owners_of(parameters).values()):
+                norm.copy_(clip_grad_norm_(parameters, max_norm, _latest.norm_type))
+            else:
+                stock(parameters, max_norm, norm, foreach)
+
+        return scale
+
+    torch_compat.wrap_clipping(noting_its_type, by_the_whole_norm)
+
+
+_latest = threading.local()  # torch tells its second half the parameters, but not the norm's type

@@ -12,6 +12,7 @@ from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_features, replicated, split_features
 from tp_layers.copies import why_not_plain
+from tp_layers.gradients import serve_torchs_clipping
 from tp_layers.groups import Ranks, group_of
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.module import ShardedModule
@@ -36,6 +37,7 @@ class _ParallelLinear(ShardedModule):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__(group)
+        serve_torchs_clipping()
         self.out_features, self.in_features = weight.whole_shape
         self._init_method = init_method
         self._add_parameter("weight", weight, device, dtype)

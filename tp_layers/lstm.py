@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from tp_layers import copies, functional, lstm_routes
 from tp_layers.autograd import Plan, autocast
 from tp_layers.collectives import gather_rows, whole_length
+from tp_layers.gradients import serve_torchs_clipping
 from tp_layers.groups import Ranks, group_of
 from tp_layers.guards import check_is_shard
 from tp_layers.kernels import torch_compat
@@ -74,6 +75,7 @@ class SequenceParallelLSTM(ShardedModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(group_of(group, backend, chunks, compress))
+        serve_torchs_clipping()
         self.input_size, self.hidden_size, self.proj_size = input_size, hidden_size, proj_size
         self.num_layers, self.bias, self.bidirectional = num_layers, bias, bidirectional
         self.batch_first, self.dropout = batch_first, dropout

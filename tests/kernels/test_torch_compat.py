@@ -8,6 +8,7 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -41,6 +42,13 @@ def test_every_name_resolves():
         compat.wrap_unscale(lambda stock: found.append(stock) or stock)
         return "found_inf" in inspect.signature(found.pop()).parameters
 
+    def wrap_clipping():
+        compat.wrap_clipping(*[lambda stock: mock.Mock(wraps=stock)] * 2)
+        nn.utils.clip_grad_norm_([x], 1.0)
+        called = []
+        compat.wrap_clipping(*[lambda spy: called.append(spy.called) or spy._mock_wraps] * 2)
+        return called == [True, True]
+
     def set_local_tensor():
         compat.set_local_tensor(replica, torch.zeros(1), shards)
         return replica.full_tensor().tolist() == [0, 0]
@@ -70,6 +78,7 @@ def test_every_name_resolves():
         "post_accumulate_grad_hooks": compat.post_accumulate_grad_hooks(x) == [print],
         "in_forward_mode_ad": in_forward_mode_ad(),
         "wrap_unscale": wrap_unscale(),
+        "wrap_clipping": wrap_clipping(),
         "parameters": compat.parameters(nn.Linear(1, 1, False))["bias"] is None,
         "buffers": compat.buffers(lstm) == {"unset": None},
         "children": compat.children(nn.Sequential(lstm, lstm)) == {"0": lstm, "1": lstm},
