@@ -170,7 +170,7 @@ def all_gather_weight_grad(
 
     def work(backend: Backend, call: Call) -> None:
         gradient = WeightGradient(grad_weight, sum(splits), accumulate)
-        add_wgrad = adding_wgrad(gradient, whole, shard_is_input)
+        add_wgrad = adding_wgrad(backend.wire, gradient, whole, shard_is_input)
         backend.start_gather(call, shard, on_whole=add_wgrad, at_once=True).wait()
         gradient.finish()
 

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tp_layers.kernels.comm.call import Call
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
 
@@ -78,10 +79,13 @@ def multiplying_from(input: Tensor, weight: Weight) -> Producer:
     return lambda piece, start: weight.multiply(rows_like(input, piece, start), piece)
 
 
-def adding_wgrad(gradient: WeightGradient, other: Tensor, gathers_input: bool) -> Consumer:
+def adding_wgrad(
+    wire: Wire, gradient: WeightGradient, other: Tensor, gathers_input: bool
+) -> Consumer:
     """gradient += δYᵀ X. Column gathers X and has δY as `other`, and Row the reverse."""
 
     def consume(piece: Tensor, start: int) -> None:
+        wire.agree()  # a call that the ranks then drop must have added nothing
         # A sum takes its rows in any order, so the narrower matrix is the one to rearrange.
         rows = rows_like(other, piece, start).flatten(0, -2)
         if gathers_input:

@@ -118,7 +118,7 @@ class Schedules(ABC):
         X is gather(input) for Op.COLUMN_BACKWARD, and `input` itself for the other two.
         """
         reduction, *gathers = call.parts
-        add_wgrad = adding_wgrad(gradient, grad_output, gathers_input=True)
+        add_wgrad = adding_wgrad(self.wire, gradient, grad_output, gathers_input=True)
         if gathers:
             wgrad = self.start_gather(gathers[0], input, on_whole=add_wgrad)
         else:
@@ -133,7 +133,7 @@ class Schedules(ABC):
         """With δY = gather(shard): returns δY weight, and adds δYᵀ input to `gradient`."""
         (gather,) = call.parts
         grad_input = input.new_empty(input.shape)
-        add_wgrad = adding_wgrad(gradient, input, gathers_input=False)
+        add_wgrad = adding_wgrad(self.wire, gradient, input, gathers_input=False)
         self.all_gather_matmul(gather, shard, weight, grad_input, None, add_wgrad)
         return grad_input
 

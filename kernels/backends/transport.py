@@ -26,8 +26,8 @@ Table = Sequence[Sequence[int]]  # [sender][receiver]: the rows that travel betw
 class Transport(Backend):
     """Moves pieces, and leaves the arithmetic to callbacks; `pieces.py` has their contract.
 
-    All ranks start the same transfers in the same order, and each may wait when it likes. A start
-    may finish earlier transfers to make room, and does as much of its own as cannot wait.
+    All ranks start the same transfers in the same order, and each may wait for them in any. A
+    start may finish earlier transfers to make room, and does as much of its own as cannot wait.
     """
 
     ops = tuple(Op)

@@ -21,6 +21,8 @@ class Dispute(NamedTuple):
 
 
 class Agreement(ABC):
+    most_unchecked = MOST_UNCHECKED
+
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self.number = 0  # of the latest call
@@ -29,7 +31,7 @@ class Agreement(ABC):
 
     def announce(self, op: str, description: bytes) -> None:
         """Begins the next call. `description` comes from `encode`."""
-        if len(self._unchecked) >= MOST_UNCHECKED:
+        if len(self._unchecked) >= self.most_unchecked:
             self.check(self._unchecked[0][0])
         self.number += 1
         self._unchecked.append((self.number, op, description, self._send(op, description)))

@@ -19,7 +19,7 @@ DATA_TAG, CONTROL_TAG, AGREEMENT_TAG, _HANG_UP_TAG = range(0x7470_0000, 0x7470_0
 
 Messages = Sequence[tuple[int, Tensor]]  # each with its peer
 Post = Callable[[str, Messages, Messages], Pending[None]]  # takes the op, sends and receives
-Failure = Callable[[], str | None]  # what a peer has said about its failure, if one has
+Failure = Callable[[], str | None] | None  # asks whether a peer has announced one, and why
 
 
 class _Transfer:
@@ -80,7 +80,7 @@ class _Transfer:
             raise self.error
 
     def _check_peers(self, failure: Failure) -> None:
-        if reason := failure():
+        if failure is not None and (reason := failure()):
             raise CommunicationError(f"{self.op}: {reason}")
 
 
@@ -106,7 +106,7 @@ class PointToPoint:
         sends: Messages,
         receives: Messages,
         tag: int = DATA_TAG,
-        failure: Failure = lambda: None,
+        failure: Failure = None,
         timeout: float | None = None,
     ) -> Pending[None]:
         """Starts them all. Two ranks' messages meet in order, and empty tensors do not travel."""

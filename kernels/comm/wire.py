@@ -23,7 +23,7 @@ from tp_layers.kernels.comm.peers import Peers
 from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.comm.sockets import Sockets
 from tp_layers.kernels.comm.store import StoreMessages
-from tp_layers.kernels.errors import BackendUnavailableError, warn_once
+from tp_layers.kernels.errors import BackendUnavailableError, CommunicationError, warn_once
 
 _Result = TypeVar("_Result")
 _MESSAGE_BYTES = 2048
@@ -43,12 +43,14 @@ class Wire(Peers):
 
     # Setting up. All ranks call these together.
 
-    def exchange(self, op: str, value: Any) -> list[Any]:
+    def exchange(self, op: str, value: Any, after_failures: bool = False) -> list[Any]:
+        """`after_failures`: a peer that has announced one will still answer."""
         self.agree()  # or a peer that is in another call would never answer
         data = json.dumps(value).encode()
         assert len(data) <= _MESSAGE_BYTES, "callers shorten their messages"
         if "cpu" in self.device_types:
-            post = functools.partial(self._p2p.post, tag=p2p.CONTROL_TAG)
+            failure = None if after_failures else self._failure
+            post = functools.partial(self._p2p.post, tag=p2p.CONTROL_TAG, failure=failure)
             answers = p2p.start_swap(self, post, op, data, _MESSAGE_BYTES).wait()
         else:
             answers = self._store.swap(op, data)
@@ -62,8 +64,12 @@ class Wire(Peers):
         except BackendUnavailableError as error:
             self.why_no_board = str(error)
         self.open_sockets()
-        post = functools.partial(self._p2p.post, tag=p2p.AGREEMENT_TAG)
-        self.agreement = MessageAgreement(self, self.sockets.post if self.sockets else post)
+        if self.sockets is not None:
+            self.agreement = MessageAgreement(self, self.sockets.post)
+        else:  # gloo cannot drop a description that gets no answer, so none may follow a dispute
+            post = functools.partial(self._p2p.post, tag=p2p.AGREEMENT_TAG)
+            self.agreement = MessageAgreement(self, post)
+            self.agreement.most_unchecked = 1
         return self.agreement
 
     def open_sockets(self) -> None:
@@ -78,8 +84,14 @@ class Wire(Peers):
     def restart(self, op: str) -> None:
         """Starts afresh, after the ranks have left different things under way."""
         had_sockets = self.sockets is not None
+        number = self.number
         self.agreement = None
-        self.exchange(op, None)  # after this, no peer needs the old board and sockets
+        # After this, no peer needs the old board and sockets.
+        if len(set(self.exchange(op, number, after_failures=True))) > 1:
+            raise CommunicationError(
+                f"{op}: the ranks had started unequally many transfers when they found that they "
+                "disagree, so they cannot tell which of their later calls belong together"
+            )
         self._disconnect()
         self.open_agreement(op)
         if had_sockets:

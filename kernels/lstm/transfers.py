@@ -25,7 +25,7 @@ def gather_rows(transport: Transport, shard: Tensor, splits: Sequence[int]) -> P
 
 
 def _all_to_all(transport: Transport, rows: Table, sent: Tensor, out: Tensor) -> Pending[object]:
-    call = Call(Op.ALL_GATHER, sent.dtype, tuple(map(sum, rows)), sent.shape[1])
+    call = Call(Op.ALL_TO_ALL, sent.dtype, tuple(map(sum, rows)), sent.shape[1])
     return able(transport, call).start_all_to_all(call, rows, sent, out)
 
 

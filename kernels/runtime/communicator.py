@@ -142,7 +142,10 @@ class Communicator:
     def _refuse(self, reason: str) -> None:
         op = "a refused call"
         self._settle(op)
-        on_cpu = "cpu" in self.wire.device_types if self._on_cpu is None else self._on_cpu
+        on_cpu = self._on_cpu
+        if on_cpu is None:  # before any call, only the group says where its ranks compute
+            backends = dist.get_backend_config(self.wire.group).split(",")
+            on_cpu = all(backend.endswith("gloo") for backend in backends)
         if on_cpu:
             self.wire.announce(op, encode(reason))
             self._has_refused = True

@@ -10,6 +10,7 @@ from torch import Tensor
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.comm.call import Call
+from tp_layers.kernels.comm.peers import shorten
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import CommunicationError, PeerFailedError
@@ -68,9 +69,12 @@ class Trial:
             has_raised = True
             self.wire.announce_failure(problem)  # CPU peers may be waiting for its data
         op = f"checking {backend.name}"
-        if any(self.wire.exchange(op, has_raised)) and self.wire.agreement is not None:
+        vote = has_raised, problem and shorten(problem)
+        votes = self.wire.exchange(op, vote, after_failures=True)
+        if any(raised for raised, _ in votes) and self.wire.agreement is not None:
             self._restart(op)
-        return self.wire.first_objection(op, problem)
+        reasons = (f"{self.wire.name(rank)}: {why}" for rank, (_, why) in enumerate(votes) if why)
+        return next(reasons, None)
 
     def prepare_timing(self) -> None:
         """On mostly zeros a GPU would draw less power, and multiply faster than in training."""

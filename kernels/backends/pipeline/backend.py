@@ -103,7 +103,7 @@ class PipelineBackend(Transport):
             return gather_in_one_collective(self.wire, call, shard, None, on_whole, at_once)
         whole = memory_for(on_whole, call, shard)
         arriving = self._start_into(call, shard, whole, on_piece)
-        return arriving.then(lambda _: in_turn(on_whole, None)(whole, 0))
+        return arriving.then(lambda _: on_whole(whole, 0))
 
     def start_reduce_scatter(
         self,

@@ -16,10 +16,10 @@ from tp_layers.recipes.verify.setting import Setting
 
 from ranks import on_ranks
 
-RELEASED_OPS = {
+SINGLE_OPS = {
     *OPS,
     *("matmul_all_reduce_w8a16", "all_gather_weight_grad", "all_gather", "reduce_scatter"),
-    *("all_reduce", "lstm_all_gather_matmul", "lstm_matmul_reduce_scatter"),
+    *("all_reduce", "all_to_all", "lstm_all_gather_matmul", "lstm_matmul_reduce_scatter"),
 }
 
 
@@ -29,7 +29,7 @@ class Summing(Transport):
     name, faulty = "mine", None
 
     def why_declined(self, call):
-        assert call.op in RELEASED_OPS
+        assert call.op in SINGLE_OPS
 
     def total(self, move, call, fill):
         whole = torch.zeros(sum(call.splits), call.width, dtype=call.dtype)

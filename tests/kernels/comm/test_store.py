@@ -1,6 +1,7 @@
 """A group that cannot send from a CPU, as on NCCL and HCCL, sets itself up through its store."""
 
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -32,8 +33,21 @@ def test_messages_pass_without_the_group_and_leave_few_keys():
                 assert values == [[use, number, member] for member in range(3)]
         with pytest.raises(RankMismatchError, match="rank 1: True"):
             wire.compare("a test", str(rank == 1))
-    left = [store.check([f"tp-layers/2/{number}/{rank}"]) for number in (1, 2, 3)]
+    left = [store.check([wire._store._keys(number)[rank]]) for number in (1, 2, 3)]
     assert left == [False, False, True]
+
+
+@on_ranks(2)
+def test_a_restarted_job_does_not_read_what_one_rank_sent_before():
+    for late in range(2):
+        if dist.get_rank() == late:  # its peer died before their first message
+            impatient = mock.patch.dict(os.environ, TP_LAYERS_TIMEOUT="0.05")
+            with impatient, pytest.raises(CommunicationError):
+                without_a_cpu(Wire(dist.group.WORLD)).exchange("a test", "stale")
+        dist.barrier()
+        time.sleep(0.1 * (dist.get_rank() == late))
+        assert without_a_cpu(Wire(dist.group.WORLD)).exchange("a test", late) == [late] * 2
+        dist.barrier()
 
 
 @on_ranks(2)

@@ -191,6 +191,17 @@ def test_different_environments_are_caught_at_the_first_call(name, value):
         call(None)
 
 
+@on_ranks(2, fresh=True)
+def test_a_failure_while_setting_up_reaches_the_others(tmp_path):
+    if dist.get_rank() == 1:
+        os.environ["TP_LAYERS_WORKSPACE_MB"] = "16M"
+    with pytest.raises(ValueError if dist.get_rank() else CommunicationError, match="got '16M'"):
+        call(None)
+    while dist.get_rank() == 1 and not (tmp_path / "told").exists():  # its exit is not the cause
+        time.sleep(0.01)
+    (tmp_path / "told").touch()
+
+
 def bad_arguments():
     memory = torch.ones(40)
     good = {

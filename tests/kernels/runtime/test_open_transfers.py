@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tp_layers.kernels import CommunicationError, RankMismatchError, coc_ops, transfers
+from tp_layers.kernels import CommunicationError, RankMismatchError, coc_ops, layer_ops, transfers
 from tp_layers.kernels.runtime import open_transfers
 from tp_layers.kernels.runtime.group import group_of
 
@@ -108,17 +108,43 @@ def test_a_disagreement_drops_that_transfer_and_later_ones_on_all_ranks(link):
         earlier, later = start(group, "pieces", rows=3000), []
         with pytest.raises(RankMismatchError, match="rank 1"):
             later.append(start(group, **odd if group.rank == 1 else {}))
-            for _ in range(group.rank):  # the ranks get unequally far before they find out
-                later.append(start(group))
+            later.append(start(group))
             later[-1].check()
         for transfer in later[:-1]:
-            with pytest.raises((RankMismatchError, CommunicationError)):
+            with pytest.raises(RankMismatchError):
                 transfer.check()
         dropped = [transfer.out.clone() for transfer in later]
         start(group, seed=1).check()
         earlier.check()
         for transfer, out in zip(later, dropped, strict=True):  # nothing has written there since
             torch.testing.assert_close(transfer.out, out, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("link", LINKS[:2], ids="-".join)
+@on_ranks(2)
+def test_ranks_that_got_unequally_far_past_a_disagreement_do_not_go_on(link):
+    group = connected(link)
+    started = [start(group, rows=40 + group.rank)]
+    if group.rank == 1:
+        started.append(start(group))  # rank 0's next call would pair with the one after this
+    with pytest.raises(RankMismatchError):
+        started[0].check()
+    with pytest.raises(CommunicationError, match="unequally many transfers"):
+        start(group)
+
+
+@pytest.mark.parametrize("link", LINKS[:2], ids="-".join)
+@on_ranks(2)
+def test_a_dropped_backward_pass_adds_nothing_to_the_gradient(link):
+    os.environ["TP_LAYERS_WORKSPACE_MB"] = "0.07"
+    group, main_grad = connected(link), torch.zeros(8, 64)
+    for rows, kept in ((4000, False), (4, False), (4, True)):
+        splits = [rows + group.rank] * 2
+        dy, x = torch.ones(sum(splits), 8), torch.ones(splits[0] * (1 + kept), 64)
+        with pytest.raises(RankMismatchError):
+            options = True, kept, splits, 0, group.name
+            layer_ops.column_backward(dy, torch.ones(8, 64), x, main_grad, *options)
+    assert not main_grad.any()
 
 
 @every_link
