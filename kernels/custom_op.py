@@ -31,6 +31,8 @@ from tp_layers.kernels import torch_compat
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 
+NOT_TRACEABLE = "torch.jit.trace cannot record our kernels; use torch.compile"
+
 _library = torch.library.Library("tp_layers", "DEF")
 
 # If torch has dropped one of these, eager calls go on working. Without the first two they all take
@@ -84,7 +86,7 @@ def custom_op(
             if torch.compiler.is_compiling():
                 return compiled(*args)
             if torch.jit.is_tracing():
-                raise RuntimeError("torch.jit.trace cannot record our kernels; use torch.compile")
+                raise RuntimeError(NOT_TRACEABLE)
             for at in tensors:
                 if (tensor := args[at]) is not None and tensor.is_neg():
                     return _with_signs_applied(call, args, outputs)

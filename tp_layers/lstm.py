@@ -15,6 +15,7 @@ from tp_layers.gradients import serve_torchs_clipping
 from tp_layers.groups import Ranks, group_of
 from tp_layers.guards import check_is_shard
 from tp_layers.kernels import torch_compat
+from tp_layers.kernels.custom_op import NOT_TRACEABLE
 from tp_layers.kernels.lstm import vendor
 from tp_layers.kernels.lstm.gathered_ops import Options
 from tp_layers.kernels.lstm.local import joined
@@ -183,6 +184,8 @@ class SequenceParallelLSTM(ShardedModule):
         order: Tensor | None = None,
     ) -> tuple[Tensor, State]:
         """`order` is that of the sequences in a packed input."""
+        if torch.jit.is_tracing():  # on a vendor's kernel, no custom op would say so
+            raise RuntimeError(NOT_TRACEABLE)
         x, group, sharded = autocast(x), self.group, self.sequence_parallel
         if sharded:
             check_is_shard(x, group)

@@ -25,7 +25,7 @@ class Backend(Schedules):
     compresses: ClassVar[bool] = False  # False: it takes no call with `compress`
     # True: it calls `wire.agree` before it relies on its peers. Else that is done before its calls.
     checks_call_agreement: ClassVar[bool] = False
-    needs_call_agreement: ClassVar[bool] = True  # False: a benchmark's baseline, which skips it
+    needs_call_agreement: ClassVar[bool] = True  # False: if it is forced, CPU ranks skip that
 
     def __init__(self, wire: Wire, device: torch.device) -> None:
         """May raise BackendUnavailableError, provided that it does so on all ranks."""

@@ -26,6 +26,7 @@ class Peers(ABC):
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self._group = None if group is None else weakref.ref(group)
         self._global_ranks = [0] if group is None else dist.get_process_group_ranks(group)
+        self._hosts: list[int] = []
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -39,15 +40,18 @@ class Peers(ABC):
         """Those whose tensors the group can send."""
         return torch_compat.device_types(self.group) or ["cpu"]
 
-    @functools.cached_property
+    @property
     def hosts(self) -> list[int]:
         """For each rank, the lowest rank on its host. All ranks first ask for this together."""
-        names = self.exchange("finding the hosts", socket.gethostname())
-        return [names.index(name) for name in names]
+        # Not a cached_property: in Python 3.11 all groups' threads would share its one lock.
+        if not self._hosts:
+            names = self.exchange("finding the hosts", socket.gethostname())
+            self._hosts = [names.index(name) for name in names]
+        return self._hosts
 
     @property
     def knows_hosts(self) -> bool:
-        return "hosts" in vars(self)
+        return bool(self._hosts)
 
     def name(self, rank: int) -> str:
         world_rank = self._global_ranks[rank]

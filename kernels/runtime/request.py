@@ -34,7 +34,8 @@ class Request:
         self.features = features
         self.on_cpu = device.type == "cpu"
         self._details = f" for {details}" if details else ""
-        needs_agreement = forced is None or backend_named(forced).needs_call_agreement
+        kind = None if forced is None else backend_named(forced)
+        needs_agreement = kind is None or kind.needs_call_agreement or op not in kind.ops
         # What CPU ranks tell each other.
         self.description = encode(str(self)) if self.on_cpu and needs_agreement else None
 

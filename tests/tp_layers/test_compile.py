@@ -18,8 +18,10 @@ from tp_layers import (
     gather_sequence,
     stats,
 )
-from tp_layers.kernels import coc_ops
+from tp_layers.dtensor import batches
+from tp_layers.kernels import coc_ops, ops
 from tp_layers.kernels.lstm import vendor
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.lstm_routes import ROUTES
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
@@ -151,6 +153,9 @@ def test_every_op_passes_opcheck():
         for route in ("units", "batch"):
             check_lstm(Setting(), 4, 2, 3, 5, [4, 2], proj_size=3, route=route)
         gather_sequence(torch.ones(2, 2, requires_grad=True), sum_grad=True).sum().backward()
+        name = group_of(None).name
+        ops.all_to_all(torch.ones(3, 2), torch.empty(3, 2), [1, 2, 2, 1], name)
+        batches.check({"x": torch.ones(2)}, (), torch.device("cpu"), group_of(None), True)
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("tp_layers::")}
     assert {op.name() for op in seen} == registered
     for op, arguments in seen.items():

@@ -33,6 +33,7 @@ class TritonBackend(Backend):
     device_types = ("cuda", "cpu")
     ops = tuple(op for op in LINEAR_OPS if op != Op.MATMUL_ALL_REDUCE_W8A16)
     automatic = False  # it has yet to run on a GPU
+    needs_call_agreement = False  # its kernels compare the calls, on CPU ranks as on GPUs
 
     def __init__(self, wire: Wire, device: torch.device) -> None:
         super().__init__(wire, device)

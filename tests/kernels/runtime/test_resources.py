@@ -140,6 +140,18 @@ def test_threads(backend):
     assert threading.active_count() <= 1 + 3 * 2  # at most two for each group
 
 
+@on_ranks(2)
+def test_threads_may_set_their_groups_up_in_any_order():
+    def work(index):
+        time.sleep(0.2 * (index == dist.get_rank()))
+        return wires[index].hosts
+
+    wires = [group_of(dist.new_group()).communicator.wire for _ in range(2)]
+    os.environ["TP_LAYERS_TIMEOUT"] = "20"
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(work, range(2))) == [[0, 0]] * 2
+
+
 def peak_growth(action):
     def kilobytes(key):
         return int(Path("/proc/self/status").read_text().split(key)[1].split()[0])

@@ -54,7 +54,7 @@ def test_rank_0_reports_once_after_the_first_run(way):
         token_losses(model, TOKENS)
     with heard() as second:
         token_losses(model, TOKENS)
-    assert len(first) == 1 - dist.get_rank() and second == []
+    assert len(first) == 1 - dist.get_rank() and second == [], (first, second)
     for message in first:
         assert ", 8 layers fused, 1 left" in message and "on backend None" not in message
         assert "mlp.linear_fc2: this Special has a forward of its own" in message
