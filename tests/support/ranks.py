@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib.util
 import inspect
+import logging
 import multiprocessing
 import os
 import sys
@@ -141,6 +142,7 @@ def _serve(pipe):
                 parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = None
                 dist.destroy_process_group()
                 errors._warned.clear()
+                logging.getLogger("tp_layers").setLevel(logging.INFO)  # the commands raise it
                 os.environ.clear()
                 os.environ.update(environment)
                 gc.collect()
