@@ -68,8 +68,8 @@ class Recorder(TorchDispatchMode):
                 add(Wait(self.word(address - self.wire.board._base), value))
             return reached
 
-        def barrier(wire, op, value):
-            answers = exchange(wire, op, value)
+        def barrier(wire, op, value, **options):
+            answers = exchange(wire, op, value, **options)
             self.exchanges += 1
             add(Signal(frozenset([("gloo", wire.rank)]), self.exchanges))
             add(Wait(frozenset(("gloo", peer) for peer in wire.peers), self.exchanges))
