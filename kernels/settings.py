@@ -7,6 +7,7 @@ import tempfile
 
 MIB = 1 << 20
 CODECS = ("int8",)
+SCHEDULES = ("off", "wgrad", "regather", "stretch")  # each includes those before it
 
 # os.environ.get raises and catches twice for an unset name. For the settings that every call
 # reads, that would be a tenth of a small call's time. So this looks into the dict behind it.
@@ -83,6 +84,20 @@ def tune() -> bool | None:
     if text not in (None, "0", "1"):
         raise ValueError(f"TP_LAYERS_TUNE must be 0 or 1, got {text!r}")
     return None if text is None else text == "1"
+
+
+def schedule() -> str | None:
+    """How much of the schedule across layers must run. None: what helps."""
+    text = _read("TP_LAYERS_SCHEDULE")
+    if text is not None and text not in SCHEDULES:
+        raise ValueError(f"TP_LAYERS_SCHEDULE must be one of {', '.join(SCHEDULES)}, got {text!r}")
+    return text
+
+
+def schedule_bytes() -> int | None:
+    """The most that deferred work may hold."""
+    size = _positive("TP_LAYERS_SCHEDULE_MB", float)
+    return None if size is None else int(size * MIB)
 
 
 def cache_directory() -> str:

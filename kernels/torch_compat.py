@@ -25,6 +25,10 @@ NAMES = {
     "active_dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "profiler_enabled": "torch.autograd:_profiler_enabled",
     "autograd_engine": "torch.autograd:Variable._execution_engine",
+    "graph_task_id": "torch._C:_current_graph_task_id",
+    "will_execute": "torch._C:_will_engine_execute_node",
+    "saved_tensors_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
+    "functorch_level": "torch._C._functorch:maybe_current_level",
     "is_alias_of": "torch._C:_is_alias_of",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "return_and_correct_aliasing": "torch.utils._python_dispatch:return_and_correct_aliasing",
@@ -105,6 +109,24 @@ def post_accumulate_grad_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
+def sequence_nr(node: Any) -> int:
+    """Of the nodes that are ready, autograd runs the one with the highest first."""
+    return node._sequence_nr()
+
+
+def set_sequence_nr(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def in_backward() -> bool:
+    return _resolved("graph_task_id")() != -1
+
+
+def has_saved_tensors_hooks() -> bool:
+    """As inside torch's activation checkpointing and offloading."""
+    return _resolved("saved_tensors_hooks")(False) is not None
+
+
 def in_forward_mode_ad() -> bool:
     """True, too, if torch no longer tells."""
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
@@ -168,6 +190,11 @@ def has_state_dict_hooks(module: nn.Module) -> bool:
 
 def lstm_weight_names(lstm: nn.LSTM) -> list[str]:
     return list(lstm._flat_weights_names)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `module.compile()`."""
+    return module._compiled_call_impl is not None
 
 
 def is_module_call(frame: FrameType) -> bool:

@@ -137,8 +137,8 @@ class Bench:
     """Chunks for each rank's rows. 0 means automatic."""
     coc_compress: Literal["off", "int8"] = "off"
     """Time ours with 8 bits on the wire. The variant `exact` is then ours without."""
-    link_cases: tuple[Literal["exchange", "step"], ...] = ("exchange", "step")
-    """What the link suite times."""
+    link_cases: tuple[Literal["exchange", "step", "transformers"], ...] = ("exchange", "step")
+    """What the link suite times: an exchange, a Megatron step, or a transformers Llama's."""
     busy: tuple[float, ...] = ()
     """The link suite limits the link until an exact step's bytes take this many times its
     computation. Default: 1, unless there is --gbits."""

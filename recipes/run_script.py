@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from tp_layers.kernels.log import say_once
 from tp_layers.kernels.stats import stats
 from tp_layers.models.device import best_device_type
 from tp_layers.models.megatron.cli import compare, flags, preflight
-from tp_layers.models.megatron.log import say_once
 from tp_layers.models.megatron.patch import first_run
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.run_patched import FOR_CHILDREN, execute

@@ -63,7 +63,7 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(device)) if tensor.is_floating_point() else tensor
 
 
-def _splits(plan: Plan, leading: Sequence[int]) -> list[int] | None:
+def row_splits(plan: Plan, leading: Sequence[int]) -> list[int] | None:
     """Each rank's rows of a whole [*leading, features], or None if it is not sharded."""
     if plan.group is None or not plan.sequence_parallel:
         return None
@@ -91,7 +91,7 @@ def gathered_product(
     """
     if plan.group is None or seq_len is None:
         return [_local_product(x, weight, bias)]
-    splits = _splits(plan, leading := (seq_len, *x.shape[1:-1]))
+    splits = row_splits(plan, leading := (seq_len, *x.shape[1:-1]))
     assert splits is not None
     out, *kept = layer_ops.column_forward(
         as_rows(x), weight, bias, keep, splits, plan.features, plan.group.name
@@ -103,7 +103,7 @@ def reduced_product(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None) 
     """Σ x weightᵀ + bias over the ranks."""
     if plan.group is None:
         return _local_product(x, weight, bias)
-    splits = _splits(plan, leading := x.shape[:-1])
+    splits = row_splits(plan, leading := x.shape[:-1])
     out = layer_ops.row_forward(as_rows(x), weight, bias, splits, plan.features, plan.group.name)
     return _from_rows(out, _own_share(plan, leading))
 
@@ -114,7 +114,7 @@ def _own_share(plan: Plan, leading: Sequence[int]) -> Sequence[int]:
     return plan.group.shares(leading[0])[plan.group.rank], *leading[1:]
 
 
-def _gradient_buffer(plan: Plan, weight: Tensor) -> tuple[Tensor, bool]:
+def gradient_buffer(plan: Plan, weight: Tensor) -> tuple[Tensor, bool]:
     return (weight.new_empty(weight.shape), False) if plan.sink is None else plan.sink.open()
 
 
@@ -186,8 +186,8 @@ def _column_grads(
     leading = grad_output.shape[:-1]
     grad_input = grad_weight = None
     if needs_weight:
-        grad_weight, accumulate = _gradient_buffer(plan, weight)
-        dy, x, splits = as_rows(grad_output), as_rows(saved), _splits(plan, leading)
+        grad_weight, accumulate = gradient_buffer(plan, weight)
+        dy, x, splits = as_rows(grad_output), as_rows(saved), row_splits(plan, leading)
         if needs_input and plan.group is not None:
             options = accumulate, plan.keep_gathered, splits, plan.features, plan.group.name
             rows = layer_ops.column_backward(dy, weight, x, grad_weight, *options)
@@ -219,8 +219,8 @@ class RowLinear(torch.autograd.Function):
         (needs_input, needs_weight), leading = ctx.needs_input_grad[:2], ctx.leading
         grad_input = grad_weight = None
         if needs_weight:
-            grad_weight, accumulate = _gradient_buffer(plan, weight)
-            dy, x, splits = as_rows(grad_output), as_rows(input), _splits(plan, leading)
+            grad_weight, accumulate = gradient_buffer(plan, weight)
+            dy, x, splits = as_rows(grad_output), as_rows(input), row_splits(plan, leading)
             if splits is None:
                 ops.weight_grad(dy, x, grad_weight, accumulate)
             elif needs_input:

@@ -11,6 +11,8 @@ from tp_layers.autograd import as_rows, first_order_only
 from tp_layers.groups import Ranks, group_of
 from tp_layers.kernels import ops, torch_compat
 from tp_layers.kernels.runtime.group import Group
+from tp_layers.schedule import choice
+from tp_layers.schedule.replicated import summed_later
 
 
 def split_sequence(input: Tensor, *, group: Ranks = None, sequence_dim: int = 0) -> Tensor:
@@ -77,6 +79,9 @@ def replicated(parameter: Tensor, group: Group) -> Tensor:
     """`parameter` itself, with its gradient summed over the ranks."""
     if group.size == 1 or not (parameter.requires_grad and torch.is_grad_enabled()):
         return parameter
+    if not torch.compiler.is_compiling() and choice.has_run(group) and parameter.dim() > 0:
+        if choice.why_not_eager([parameter]) is None:
+            return summed_later(parameter, group)
     return _Move.apply(parameter, _copy, all_reduce, group, 0)
 
 

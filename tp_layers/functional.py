@@ -1,5 +1,6 @@
 """The fused linear layers as differentiable functions of their weight shards."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +20,8 @@ from tp_layers.groups import Ranks, group_for_call
 from tp_layers.guards import check_is_shard
 from tp_layers.kernels import torch_compat
 from tp_layers.kernels.validation import check_first, check_like
+from tp_layers.schedule import choice, lone
+from tp_layers.schedule.layer import Deferral, Linear
 
 
 def column_parallel_linear(
@@ -124,6 +127,8 @@ def column(
         seq_len = None
     if _needs_no_autograd():
         return gathered_product(plan, input, weight, bias, seq_len, keep=False)[0]
+    if deferral := _deferral(input, (weight,), plan, seq_len, is_column=True):
+        return lone.column(input, Linear((weight,), bias, plan, True), seq_len, deferral)
     return ColumnLinear.apply(input, weight, bias, plan, seq_len)
 
 
@@ -135,15 +140,13 @@ def columns(
     seq_len: int | None,
 ) -> Sequence[Tensor]:
     """Several Columns of one input as one matmul, with one gather and one reduce-scatter."""
-    checked = [_operands(input, weights[0], biases[0], plan)]
-    input = checked[0][0]
-    checked += [_operands(input, w, b, plan) for w, b in zip(weights[1:], biases[1:], strict=True)]
-    bias = None
-    if any(b is not None for b in biases):
-        bias = torch.cat([w.new_zeros(w.shape[0]) if b is None else b for _, w, b in checked])
+    input, weights, bias = _joined_operands(input, weights, biases, plan)
     if plan.group is not None and plan.sequence_parallel:
         seq_len = whole_length(input, plan.group, seq_len)
-    output = JoinedColumns.apply(input, bias, plan, seq_len, *(w for _, w, _ in checked))
+    if deferral := _deferral(input, weights, plan, seq_len, is_column=True):
+        output = lone.column(input, Linear(weights, bias, plan, True), seq_len, deferral)
+    else:
+        output = JoinedColumns.apply(input, bias, plan, seq_len, *weights)
     return output.split([weight.shape[0] for weight in weights], -1)
 
 
@@ -161,12 +164,49 @@ def row(
         )
     if _needs_no_autograd():
         return reduced_product(plan, input, weight, bias)
+    if deferral := _deferral(input, (weight,), plan, None, is_column=False):
+        return lone.row(input, Linear((weight,), bias, plan, False), deferral)
     return RowLinear.apply(input, weight, bias, plan)
+
+
+def checked_linear(
+    like: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    plan: Plan,
+    is_column: bool,
+) -> Linear:
+    """For a stretch, which makes the input itself. It has the device and the dtype of `like`."""
+    like = like.new_empty(0, weights[0].shape[1])
+    _, weights, bias = _joined_operands(like, weights, biases, plan)
+    return Linear(weights, bias, plan, is_column)
+
+
+def _deferral(
+    input: Tensor, weights: tuple[Tensor, ...], plan: Plan, seq_len: int | None, is_column: bool
+) -> Deferral | None:
+    if plan.group is None or torch.compiler.is_compiling():
+        return None
+    rows = math.prod(input.shape[:-1] if seq_len is None else (seq_len, *input.shape[1:-1]))
+    return choice.for_layer(input, weights, plan, is_column, rows)
 
 
 def _needs_no_autograd() -> bool:
     """As in decoding, where its overhead shows. Forward mode must reach it, to be refused."""
     return not torch.is_grad_enabled() and not torch_compat.in_forward_mode_ad()
+
+
+def _joined_operands(
+    input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], plan: Plan
+) -> tuple[Tensor, tuple[Tensor, ...], Tensor | None]:
+    """`_operands` for weights that are to be stacked. The biases already are."""
+    checked = [_operands(input, weights[0], biases[0], plan)]
+    input = checked[0][0]
+    checked += [_operands(input, w, b, plan) for w, b in zip(weights[1:], biases[1:], strict=True)]
+    bias = checked[0][2]
+    if len(weights) > 1 and any(b is not None for b in biases):
+        bias = torch.cat([w.new_zeros(w.shape[0]) if b is None else b for _, w, b in checked])
+    return input, tuple(weight for _, weight, _ in checked), bias
 
 
 def _operands(

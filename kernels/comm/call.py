@@ -22,6 +22,9 @@ class Op(StrEnum):
     COLUMN_BACKWARD_ALL_REDUCE = auto()  # without sequence parallelism
 
     # Only a Transport has these.
+    OPEN_ALL_GATHER_MATMUL = auto()  # these three stay open while other layers compute
+    OPEN_MATMUL_REDUCE_SCATTER = auto()
+    OPEN_MATMUL_ALL_REDUCE = auto()
     ALL_GATHER_WEIGHT_GRAD = auto()
     LSTM_ALL_GATHER_MATMUL = auto()
     LSTM_MATMUL_REDUCE_SCATTER = auto()
@@ -29,6 +32,7 @@ class Op(StrEnum):
     REDUCE_SCATTER = auto()
     ALL_REDUCE = auto()
     ALL_TO_ALL = auto()
+    CONSULT = auto()  # moves no tensor: the ranks settle how to run later calls
 
     # A whole pass of an LSTM on gathered weights, by its route. It consists of the plain moves.
     LSTM_BATCH_FORWARD = auto()
@@ -42,8 +46,9 @@ ALL_REDUCING_MATMULS = (Op.MATMUL_ALL_REDUCE, Op.MATMUL_ALL_REDUCE_W8A16)
 MATMULS = (*GATHERING_MATMULS, Op.MATMUL_REDUCE_SCATTER, *ALL_REDUCING_MATMULS)
 COLUMN_BACKWARDS = (Op.COLUMN_BACKWARD, Op.COLUMN_BACKWARD_KEPT, Op.COLUMN_BACKWARD_ALL_REDUCE)
 LINEAR_OPS = (*MATMULS, Op.ROW_BACKWARD, *COLUMN_BACKWARDS)
+OPEN_OPS = (Op.OPEN_ALL_GATHER_MATMUL, Op.OPEN_MATMUL_REDUCE_SCATTER, Op.OPEN_MATMUL_ALL_REDUCE)
 # What travels in these is activations or their gradients. All other ops stay exact.
-COMPRESSIBLE = (*LINEAR_OPS, Op.ALL_GATHER_WEIGHT_GRAD)
+COMPRESSIBLE = (*LINEAR_OPS, *OPEN_OPS, Op.ALL_GATHER_WEIGHT_GRAD)
 
 SMALL_ROWS = 128  # a GEMM's tile on an accelerator
 
@@ -52,6 +57,9 @@ _PARTS: dict[str, tuple[Op, ...]] = {
     Op.COLUMN_BACKWARD: (Op.MATMUL_REDUCE_SCATTER, Op.ALL_GATHER_WEIGHT_GRAD),
     Op.COLUMN_BACKWARD_KEPT: (Op.MATMUL_REDUCE_SCATTER,),
     Op.COLUMN_BACKWARD_ALL_REDUCE: (Op.MATMUL_ALL_REDUCE,),
+    Op.OPEN_ALL_GATHER_MATMUL: (Op.ALL_GATHER_MATMUL,),
+    Op.OPEN_MATMUL_REDUCE_SCATTER: (Op.MATMUL_REDUCE_SCATTER,),
+    Op.OPEN_MATMUL_ALL_REDUCE: (Op.MATMUL_ALL_REDUCE,),
     Op.LSTM_BATCH_FORWARD: (Op.ALL_GATHER,),
     Op.LSTM_BATCH_BACKWARD: (Op.REDUCE_SCATTER, Op.ALL_GATHER),
     Op.LSTM_SEQUENCE_FORWARD: (Op.ALL_GATHER,),

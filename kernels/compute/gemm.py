@@ -30,7 +30,7 @@ _FASTER_THAN_TORCH = {
 _FEWEST_ROWS = 8  # below this, torch's matrix-vector kernels beat packing
 _REUSED_PACKING_FLOATS = 2 << 20
 # Packing buffers whose Weights are gone. Reusing one is faster than touching fresh pages.
-_spare_buffers: deque[Tensor] = deque(maxlen=2)
+_spare_buffers: deque[Tensor] = deque(maxlen=4)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

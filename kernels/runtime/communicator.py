@@ -19,7 +19,7 @@ from tp_layers.kernels import settings
 from tp_layers.kernels.backends import registry
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.capture import is_capturing
-from tp_layers.kernels.comm.call import COMPRESSIBLE, Call
+from tp_layers.kernels.comm.call import COMPRESSIBLE, Call, Op
 from tp_layers.kernels.comm.peers import encode, shorten
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.wire import Wire
@@ -64,12 +64,12 @@ class Communicator:
         return self._guarded(request.call.op, self._run, request, work, operands)
 
     def start(
-        self, request: Request, work: Work[Pending[_Result]], operands: Operands
+        self, request: Request, work: Work[Pending[_Result]], operands: Operands, may_drop: bool
     ) -> Pending[_Result]:
         """`run`, for work that starts a transfer. Other calls may come before its wait."""
         if self.wire.size == 1:
             return self._alone(request, work, operands)
-        return self._guarded(request.call.op, self._start, request, work, operands)
+        return self._guarded(request.call.op, self._start, request, work, operands, may_drop)
 
     def refuse(self, error: Exception) -> None:
         """Takes the place of a call with a bad argument, so that the peers need not wait for it."""
@@ -131,7 +131,7 @@ class Communicator:
             self._drop_disputed()
             self.backends.restart(op)
         if self._open.entries:
-            self._open.check_none_is_forgotten(op)
+            self._open.end_dropped(op)
             self.wire.catch_up()
 
     def _fail(self, reason: str) -> None:
@@ -164,7 +164,7 @@ class Communicator:
         return result
 
     def _start(
-        self, request: Request, work: Work[Pending[_Result]], operands: Operands
+        self, request: Request, work: Work[Pending[_Result]], operands: Operands, may_drop: bool
     ) -> Pending[_Result]:
         choice = self._begin(request, work, operands)
         with torch.no_grad():
@@ -179,7 +179,7 @@ class Communicator:
                 return started.wait()
 
         count(choice.counted)
-        return self._open.add(request.call, number, Pending(finish), self._guarded)
+        return self._open.add(request.call, number, Pending(finish), self._guarded, may_drop)
 
     def _begin(self, request: Request, work: Work[object], operands: Operands) -> _Choice:
         op = request.call.op
@@ -241,7 +241,7 @@ class Communicator:
 
 
 def _counted(backend: Backend, call: Call) -> list[tuple[str, str]]:
-    return [(str(part.op), backend.name) for part in call.parts]
+    return [(str(part.op), backend.name) for part in call.parts if part.op != Op.CONSULT]
 
 
 _alive: "weakref.WeakSet[Communicator]" = weakref.WeakSet()

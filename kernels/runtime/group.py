@@ -7,7 +7,7 @@ name can be an argument of a custom op. All Groups of one ProcessGroup share one
 import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
 
@@ -76,10 +76,19 @@ class Group:
         *operands: Tensor | None,
         features: int = 0,
         details: str = "",
+        may_drop: bool = False,
     ) -> Pending[_Result]:
-        """`run`, for work that starts a transfer. Other calls may come before its wait."""
+        """`run`, for work that starts a transfer. Other calls may come before its wait.
+
+        Dropping the Pending fails the group. With `may_drop`, the next call waits for it instead.
+        """
         request = self._request(op, like, splits, width, features, details)
-        return _entry(self.name)[1].start(request, work, operands)
+        return _entry(self.name)[1].start(request, work, operands, may_drop)
+
+    def consult(self, like: Tensor, topic: str, ask: Callable[[Any], _Result]) -> _Result:
+        """Returns ask(transport), which may use the wire. All ranks call this together."""
+        splits = [0] * self.size
+        return self.run(Op.CONSULT, like, splits, 1, lambda backend, _: ask(backend), details=topic)
 
     def refuse(self, error: _Error) -> _Error:
         """Tells the peers that this rank drops the coming call. Returns `error`, to be raised."""

@@ -21,6 +21,7 @@ class _Entry:
     number: int  # of its call
     nbytes: int  # 0 once it is over
     transfer: Pending[Any]  # held here, so that its buffers outlive a caller that drops it
+    may_drop: bool
     handle: "weakref.ref[Pending[Any]] | None" = None  # what the caller has
 
 
@@ -29,10 +30,15 @@ class OpenTransfers:
         self.entries: list[_Entry] = []  # oldest first
 
     def add(
-        self, call: Call, number: int, transfer: Pending[_Result], guarded: Callable[..., Any]
+        self,
+        call: Call,
+        number: int,
+        transfer: Pending[_Result],
+        guarded: Callable[..., Any],
+        may_drop: bool,
     ) -> Pending[_Result]:
         """Returns the caller's handle, which waits through guarded(op, step)."""
-        entry = _Entry(call.op, number, _buffer_bytes(call), transfer)
+        entry = _Entry(call.op, number, _buffer_bytes(call), transfer, may_drop)
         handle = Pending(functools.partial(guarded, call.op, self._finish, entry))
         entry.handle = weakref.ref(handle)
         self.entries.append(entry)
@@ -60,10 +66,14 @@ class OpenTransfers:
             else:
                 entry.transfer = Pending(fail)
 
-    def check_none_is_forgotten(self, op: str) -> None:
-        for entry in self.entries:
-            if len(self.entries) >= MOST_OPEN or entry.handle is None or entry.handle() is None:
-                raise CommunicationError(f"{op}: an earlier {entry.op} was never waited for")
+    def end_dropped(self, op: str) -> None:
+        """Finishes those that their callers were allowed to drop, and raises for any other."""
+        is_crowded = len(self.entries) >= MOST_OPEN
+        for entry in list(self.entries):
+            if is_crowded or entry.handle is None or entry.handle() is None:
+                if not entry.may_drop:
+                    raise CommunicationError(f"{op}: an earlier {entry.op} was never waited for")
+                self._finish(entry)
 
     def clear(self) -> None:
         self.entries.clear()

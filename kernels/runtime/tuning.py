@@ -6,10 +6,12 @@ pass. All ranks take the one whose slowest rank was fastest.
 The choice is stored, and a later run on the same hardware repeats it.
 """
 
+import functools
 import logging
 import statistics
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +19,7 @@ from tp_layers.kernels import settings
 from tp_layers.kernels.backends.base import Backend
 from tp_layers.kernels.backends.reference import ReferenceBackend
 from tp_layers.kernels.comm.call import LINEAR_OPS, Call, Op
+from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.errors import warn_once
 from tp_layers.kernels.runtime import tuning_cache
 from tp_layers.kernels.runtime.trial import Trial
@@ -68,20 +71,39 @@ def choose(name: str, candidates: list[Candidate], trial: Trial) -> Candidate:
     by_name = {str(c): c for c in candidates if _is_right(name, c, trial)}
     if not by_name:
         return Candidate(ReferenceBackend(wire, trial.device), None)
-    key = tuning_cache.key(wire, trial.device, name, list(by_name))
-    winner = wire.exchange(name, tuning_cache.load(key) if wire.rank == 0 else None)[0]
+    runs = {key: functools.partial(trial.run, *candidate) for key, candidate in by_name.items()}
+    return by_name[fastest(name, runs, trial.device, lambda ask: ask(wire), trial.prepare_timing)]
+
+
+def fastest(
+    name: str,
+    runs: dict[str, Callable[[], object]],
+    device: torch.device,
+    on_wire: Callable[[Callable[[Wire], Any]], Any],  # returns its argument's result
+    prepare: Callable[[], None] = lambda: None,  # only if there is no stored choice
+) -> str:
+    """The name of the stored or the fastest run. The first is the safe one, and wins a near tie."""
+
+    def from_first_rank(find: Callable[[], str | None]) -> Any:
+        return on_wire(lambda wire: wire.exchange(name, find() if wire.rank == 0 else None)[0])
+
+    key = on_wire(lambda wire: tuning_cache.key(wire, device, name, list(runs)))
+    winner = from_first_rank(lambda: tuning_cache.load(key))
     how = "as stored"
     if winner is None:
-        seconds = dict(zip(by_name, _time_all(name, list(by_name.values()), trial), strict=True))
+        prepare()
+        medians = _time_all(list(runs.values()), device)
+        by_rank = on_wire(lambda wire: wire.exchange(name, medians))
+        seconds = dict(zip(runs, map(max, zip(*by_rank, strict=True)), strict=True))
         best = min(seconds, key=seconds.__getitem__)
         safest = next(iter(seconds))
         if seconds[best] >= _MARGIN * seconds[safest]:
             best = safest
-        winner = wire.exchange(name, tuning_cache.store(key, best) if wire.rank == 0 else None)[0]
+        winner = from_first_rank(lambda: tuning_cache.store(key, best))
         how = ", ".join(f"{candidate}: {1e3 * t:.3f} ms" for candidate, t in seconds.items())
-    if wire.rank == 0:
+    if on_wire(lambda wire: wire.rank) == 0:
         _logger.info("tp-layers: %s runs on %s (%s)", name, winner, how)
-    return by_name[winner]
+    return winner
 
 
 def _is_right(name: str, candidate: Candidate, trial: Trial) -> bool:
@@ -91,19 +113,17 @@ def _is_right(name: str, candidate: Candidate, trial: Trial) -> bool:
     return reason is None
 
 
-def _time_all(name: str, candidates: list[Candidate], trial: Trial) -> list[float]:
-    """Each candidate's median on its slowest rank. They take turns, so drift hits all alike."""
-    trial.prepare_timing()
-    samples: list[list[float]] = [[] for _ in candidates]
+def _time_all(runs: list[Callable[[], object]], device: torch.device) -> list[float]:
+    """Each one's median on this rank. They take turns, so drift hits all alike."""
+    samples: list[list[float]] = [[] for _ in runs]
     for _ in range(_ROUNDS):
-        for candidate, times in zip(candidates, samples, strict=True):
-            trial.run(*candidate)  # warms it up, and brings the ranks together
-            start = clock(trial.device)
+        for run, times in zip(runs, samples, strict=True):
+            run()  # warms it up, and brings the ranks together
+            start = clock(device)
             for _ in range(_REPEATS):
-                trial.run(*candidate)
-            times.append((clock(trial.device) - start) / _REPEATS)
-    medians = [round(statistics.median(times), 9) for times in samples]
-    return [max(seconds) for seconds in zip(*trial.wire.exchange(name, medians), strict=True)]
+                run()
+            times.append((clock(device) - start) / _REPEATS)
+    return [round(statistics.median(times), 9) for times in samples]
 
 
 def clock(device: torch.device) -> float:

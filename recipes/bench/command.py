@@ -75,13 +75,15 @@ def _suites(command: Bench, device: torch.device) -> dict[str, _Suite]:
             "transformers' own tp_plan",
         ),
     }
-    if {"step", "link"} & {*command.suites}:
+    if "step" in command.suites or ("link" in command.suites and "step" in command.link_cases):
         start_megatron(device, dist.get_world_size())
         from tp_layers.recipes.bench import step_suite
 
-        for name, layers in (("step", _LAYERS), ("link", link_suite.LAYERS)):
+        for name, layers in (("step", _LAYERS), ("link step", link_suite.LAYERS)):
             cases = functools.partial(step_suite.cases, command.model, command.layers or layers)
             suites[name] = _Suite(cases, step_suite.SHAPES, "stock Megatron")
+    cases = functools.partial(transformers_suite.cases, command.layers or link_suite.LAYERS)
+    suites["link transformers"] = suites["transformers"]._replace(cases=cases)
     return suites
 
 
@@ -101,9 +103,14 @@ def _bench_on_rank(command: Bench, device: torch.device) -> None:
     say(report.heading())
     rows = []
     for suite in command.suites:
-        for row in _rows(command, suite, suites[suite], dtypes, device):
-            rows.append(row)
-            say("\n".join([report.line(row), *report.link_lines(row)]))
+        for name in [f"link {case}" for case in command.link_cases] if suite == "link" else [suite]:
+            if name == "link exchange":
+                found = _exchange_rows(command, device)
+            else:
+                found = _rows(command, suites[name], suite == "link", dtypes, device)
+            for row in found:
+                rows.append(row)
+                say("\n".join([report.line(row), *report.link_lines(row)]))
     say("\n".join([*report.mean_lines(rows), "", report.LEGEND]))
     if dist.get_rank() == 0:
         out = Path(command.out)
@@ -115,17 +122,17 @@ def _bench_on_rank(command: Bench, device: torch.device) -> None:
         say(f"wrote {out / 'bench.json'} and {out / 'bench.png'}")
 
 
+def _exchange_rows(command: Bench, device: torch.device) -> Iterator[report.Row]:
+    shape = "x".join(map(str, link_suite.EXCHANGE_SHAPE))
+    labels = {"case": "exchange", "shape": shape, "dtype": "fp32"}
+    labels |= {"against": "torch's all-gather", "backend": "pipeline"}
+    for results, figures in link_suite.time_exchange(command, device):
+        yield report.summarize_link(results, figures, **labels)
+
+
 def _rows(
-    command: Bench, name: str, suite: _Suite, dtypes: tuple[str, ...], device: torch.device
+    command: Bench, suite: _Suite, on_link: bool, dtypes: tuple[str, ...], device: torch.device
 ) -> Iterator[report.Row]:
-    if name == "link" and "exchange" in command.link_cases:
-        shape = "x".join(map(str, link_suite.EXCHANGE_SHAPE))
-        labels = {"case": "exchange", "shape": shape, "dtype": "fp32"}
-        labels |= {"against": "torch's all-gather", "backend": "pipeline"}
-        for results, figures in link_suite.time_exchange(command, device):
-            yield report.summarize_link(results, figures, **labels)
-    if name == "link" and "step" not in command.link_cases:
-        return
     for dtype, shape in itertools.product(dtypes, command.shapes or suite.shapes):
         torch.manual_seed(0)
         sizes = tuple(map(int, shape.split("x")))
@@ -134,7 +141,7 @@ def _rows(
                 variants = compressed(command.coc_compress, variants)
             labels = {"case": case, "shape": shape, "dtype": dtype, "against": suite.against}
             backend = _backend_of(variants["ours"])
-            if name == "link":
+            if on_link:
                 for results, figures in link_suite.time_step(command, variants, device):
                     yield report.summarize_link(results, figures, **labels, backend=backend)
             else:

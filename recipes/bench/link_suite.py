@@ -9,7 +9,11 @@ limit       plain sockets
 For the step, the rate is either fixed or that at which an exact step's bytes take `busy` times
 its computation.
 
-ours, torch   patched and stock Megatron
+ours, torch   patched and stock Megatron; or `parallelize` and transformers' `tp_plan`
+dtensor       for transformers' Llama, torch's `parallelize_module`
+per-op        ours without the schedule across layers
+wgrad         per-op, with deferred weight gradients
+regather      wgrad, with early re-gathers. What ours gains over this is the pipelined stretch's
 exact         with --coc-compress, ours without it
 limit         the step over shared memory, while plain sockets carry ours' bytes over the link
 unlimited     ours with no limit on the rate
@@ -33,14 +37,15 @@ from tp_layers.kernels.backends.shm.backend import SharedMemoryBackend
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.runtime.group import group_of
 from tp_layers.recipes.bench.link import Link, Ring
-from tp_layers.recipes.bench.switches import on_backend
+from tp_layers.recipes.bench.switches import on_backend, with_less_schedule
 from tp_layers.recipes.bench.timing import Measurement, Variant, measure
 from tp_layers.recipes.commands import Bench
 from tp_layers.recipes.errors import UserError
 
 LAYERS = 8
-VARIANTS = ("limit", "unlimited")  # those that only this suite has
+VARIANTS = ("limit", "unlimited", "per-op", "wgrad", "regather")  # those that only this suite has
 EXCHANGE_SHAPE = (256, 1024)  # a rank's 1 MiB, in fp32
+_OF_THE_STEP = ("ours", "exact", "gemm", "torch", "dtensor")
 _EXCHANGE_GBITS = 0.4
 _SKEW_SECONDS = 2e-3
 _COMMON_MEMORY = "TWO_HOSTS_COMMON_SHM"  # scripts/two_hosts.sh sets it to a tmpfs that both see
@@ -104,7 +109,7 @@ def time_exchange(command: Bench, device: torch.device) -> Iterator[Timing]:
 
 
 def time_step(command: Bench, step: dict[str, Variant], device: torch.device) -> Iterator[Timing]:
-    """`step` has the step suite's variants."""
+    """`step` has the variants of the step suite, or of the transformers suite."""
     link = Link(command.interface)
     figures = {"bytes_sent": _bytes_sent(link, step["ours"], device)}
     if "exact" in step:
@@ -115,8 +120,8 @@ def time_step(command: Bench, step: dict[str, Variant], device: torch.device) ->
         bits = 8 * figures.get("exact_bytes_sent", figures["bytes_sent"])
         rates += [bits / (busy * computation) for busy in command.busy or (1,)]
 
-    variants = {name: variant for name, variant in step.items() if name != "collective"}
-    variants["unlimited"] = step["ours"]
+    variants = {name: step[name] for name in _OF_THE_STEP if name in step}
+    variants |= {"unlimited": step["ours"], **with_less_schedule(step["ours"])}
     with contextlib.closing(Ring(link)) as ring:
         if device.type == "cpu" and _COMMON_MEMORY in os.environ:
             over_memory = on_backend(_AcrossHosts, step.get("exact", step["ours"]))
@@ -159,7 +164,7 @@ def _time_at(
     if "unlimited" in results:
         exposed = map(operator.sub, results["ours"].samples, results["unlimited"].samples)
         figures["hidden"] = 1 - statistics.median(exposed) / link_seconds
-    others = [name for name in ("gemm", "limit", "torch") if name in results]
+    others = [name for name in ("gemm", "limit", "torch", "dtensor") if name in results]
     figures["over"] = {
         name: {other: result.over(results[other]) for other in others}
         | {"link": result.seconds / link_seconds}

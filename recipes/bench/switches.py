@@ -71,6 +71,12 @@ def on_backend(kind: type[Transport], variant: Variant) -> Variant:
     return _with_setting("TP_LAYERS_BACKEND", kind.name, variant)
 
 
+def with_less_schedule(ours: Variant) -> dict[str, Variant]:
+    """To show what each part of the schedule across layers adds."""
+    names = {"per-op": "off", "wgrad": "wgrad", "regather": "regather"}
+    return {name: _with_setting("TP_LAYERS_SCHEDULE", part, ours) for name, part in names.items()}
+
+
 def compressed(codec: str, variants: dict[str, Variant]) -> dict[str, Variant]:
     """Only `ours` is compressed, and what it was becomes the baseline `exact`."""
     exact = variants["ours"]

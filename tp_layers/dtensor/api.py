@@ -19,6 +19,7 @@ from tp_layers.dtensor.newcomers import Newcomers
 from tp_layers.dtensor.plan import parent_of
 from tp_layers.dtensor.sequence import Region, open_in
 from tp_layers.dtensor.shared_input import share_input
+from tp_layers.dtensor.stretch.blocks import pipeline_blocks
 from tp_layers.dtensor.survey import Place, set_place
 from tp_layers.groups import group_of
 from tp_layers.kernels import torch_compat
@@ -91,6 +92,9 @@ def _shard_modules(root: nn.Module, analysis: Analysis, mesh: DeviceMesh, calls:
         share_input(root.get_submodule(name), columns)
     for name, region in regions.items():
         region.install(list(root.get_submodule(name).children()))
+    if group.size > 1:
+        for name in analysis.lists:
+            pipeline_blocks(root, name, regions.get(name), calls, group)
     for owner in dict.fromkeys(map(parent_of, regions)):
         owned = [region for name, region in regions.items() if parent_of(name) == owner]
         open_in(root.get_submodule(owner), owned, calls)

@@ -44,6 +44,10 @@ def mark(tensor: Tensor, kind: Kind, blocks: tuple[int, ...] = ()) -> Tensor:
     return tensor
 
 
+def is_watching() -> bool:
+    return _running is not None
+
+
 def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
     """For our own code, which communicates where the rules would object."""
 

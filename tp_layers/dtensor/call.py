@@ -23,6 +23,9 @@ class Call:
         self.unfinished: dict[str, bool] = {}
         self.sharded_head: object = None  # the head's Layer, if it leaves the logits sharded
         self.vocabulary = 0  # that head's size
+        # How each block has run. Activation checkpointing must run it the same way again.
+        self.stretches: dict[str, Any] = {}
+        self.route: Any = None  # while a module runs its list of blocks: stretch/route.py
 
     def part(self, regions: list[str]) -> "Call":
         """For one run of these lists of blocks. A model may make several, of different shapes."""

@@ -44,6 +44,11 @@ class Layer:
         return None if self.region is None else self.region.leading
 
     @property
+    def route(self) -> Any:
+        call = None if self.calls is None else self.calls.current
+        return None if call is None else call.route
+
+    @property
     def is_gathered(self) -> bool:
         """Whether the running call has all features between its unit's Columns and Rows."""
         return self.calls is not None and self.calls.is_gathered(self.unit)

@@ -18,6 +18,8 @@ from tp_layers.dtensor.wrapping import Method, wrap
 from tp_layers.kernels import torch_compat
 from tp_layers.kernels.runtime.group import Group
 
+_BOUND = "_tp_is_bound"
+
 
 def holders(module: nn.Module) -> list[nn.Module]:
     """The module, and the children whose parameters it reads without calling them."""
@@ -41,6 +43,8 @@ def replicate(
 
     @audit.unwatched
     def unwrapped(parameter: Tensor) -> Tensor:
+        if hasattr(parameter, _BOUND):
+            return parameter
         if not sees_shards():
             return local(parameter, Replicate())
         return audit.mark(replicated(local(parameter, Replicate()), group), Kind.SUMMED)
@@ -55,3 +59,14 @@ def replicate(
         return call_with(values, lambda: inner(self, *args, **kwargs))
 
     wrap(module, forward)
+
+
+def bound(module: nn.Module, group: Group, sees_shards: bool) -> Callable[[Tensor], Tensor]:
+    """The module, to be called on several chunks. Its gradients are summed once for all."""
+    values = []
+    for name, parameter in module.named_parameters(recurse=False):
+        value = local(parameter, Replicate())
+        value = replicated(value, group) if sees_shards else value.view_as(value)
+        setattr(value, _BOUND, True)
+        values.append((module, name, value))
+    return lambda x: call_with(values, lambda: module(x))

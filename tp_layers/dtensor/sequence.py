@@ -15,6 +15,7 @@ from tp_layers.collectives import gather_tokens, split_tokens
 from tp_layers.dtensor import audit, randomness
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.call import Calls, is_requested
+from tp_layers.dtensor.lazy_sum import LazySum
 from tp_layers.dtensor.wrapping import Method, first_parameter, wrap
 from tp_layers.kernels.runtime.group import Group
 
@@ -83,12 +84,17 @@ class Region:
 
     @audit.unwatched
     def _split(self, whole: Tensor) -> Tensor:
+        if isinstance(whole, LazySum) and whole.value is None:
+            return whole.scattered()
         return self.as_shard(split_tokens(whole.flatten(0, -2), self.group))
 
     @audit.unwatched
     def _gather(self, shard: Tensor) -> Tensor:
         assert self.leading is not None
-        rows = gather_tokens(shard.flatten(0, -2), self.group, math.prod(self.leading))
+        call: Any = self.calls.current
+        rows = None if call.route is None else call.route.take(self, shard)
+        if rows is None:
+            rows = gather_tokens(shard.flatten(0, -2), self.group, math.prod(self.leading))
         return rows.view(*self.leading, shard.shape[-1])
 
     def _seed(self, own: bool, block: nn.Module, x: Tensor) -> None:

@@ -13,12 +13,8 @@ from tp_layers.dtensor.wrapping import has_foreign_wrapper
 from tp_layers.kernels import torch_compat
 
 # These hooks do not look at values, or only in calls that keep them whole anyway.
-_HARMLESS = (
-    "tp_layers.",
-    "torch.distributed.",
-    "torch.utils.module_tracker",
-    "transformers.utils.output_capturing",
-)
+_IDLE = ("tp_layers.", "transformers.utils.output_capturing")
+_HARMLESS = (*_IDLE, "torch.distributed.", "torch.utils.module_tracker")
 
 
 class Place(NamedTuple):
@@ -103,11 +99,19 @@ def _is_observed(module: nn.Module) -> bool:
     return has_foreign_wrapper(module) or _any_foreign(torch_compat.call_hooks(module))
 
 
+def has_hooks(module: nn.Module | None) -> bool:
+    """Whether others' code runs around its calls, even FSDP's. None: around every module's."""
+    tables = torch_compat.global_call_hooks() if module is None else torch_compat.call_hooks(module)
+    if any(tables) and any(_is_foreign(h, _IDLE) for table in tables for h in table.values()):
+        return True
+    return module is not None and has_foreign_wrapper(module)
+
+
 def _any_foreign(tables: tuple[dict[int, Any], ...]) -> bool:
     return any(tables) and any(_is_foreign(hook) for table in tables for hook in table.values())
 
 
-def _is_foreign(hook: Any) -> bool:
+def _is_foreign(hook: Any, harmless: tuple[str, ...] = _HARMLESS) -> bool:
     while isinstance(hook, functools.partial):
         hook = hook.func
-    return not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS)
+    return not (getattr(hook, "__module__", None) or "").startswith(harmless)

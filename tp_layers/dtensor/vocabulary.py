@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from tp_layers.collectives import gather_tokens, summed
 from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.layer import layer_of
+from tp_layers.dtensor.lazy_sum import LazySum
 from tp_layers.dtensor.linear import reduced
 from tp_layers.dtensor.parameters import call_with, shard_of
 from tp_layers.dtensor.wrapping import original_class
@@ -51,9 +52,11 @@ def embedding_forward(module: nn.Embedding, input: Tensor) -> Tensor:
     finally:
         module.padding_idx = padding
     scatter = layer.sequence_dim is not None
-    return reduced(
-        lambda x: summed(x, layer.group, scatter), rows.masked_fill(~own[..., None], 0), layer
-    )
+    terms = rows.masked_fill(~own[..., None], 0)
+    route = None if torch.compiler.is_compiling() else layer.route
+    if not scatter and layer.use_local_output and route and route.takes_terms(module, terms):
+        return LazySum.of(terms, layer.group)
+    return reduced(lambda x: summed(x, layer.group, scatter), terms, layer)
 
 
 @audit.unwatched

@@ -32,6 +32,11 @@ def replace_forward(module: nn.Module, forward: Method) -> None:
     vars(module)["_tp_forward"] = forward
 
 
+def own_forward(module: nn.Module) -> Method | None:
+    """What `replace_forward` has given it."""
+    return vars(module).get("_tp_forward")
+
+
 def wrap_input(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """`forward` becomes `wrapper(call, module, x)`, where x is its first argument, and `call(y)`
     runs it with y in that place. A first argument that is no tensor bypasses the wrapper."""

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tp_layers.kernels.log import say_once
 from tp_layers.kernels.stats import stats
 from tp_layers.models.device import best_device_type
-from tp_layers.models.megatron.log import say_once
 from tp_layers.models.megatron.patch.api import fuse_classes, on_unpatch, restore_classes
 from tp_layers.models.peak_memory import peak, restart_peak
 

@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
+from tp_layers.kernels.log import say_once
 from tp_layers.kernels.settings import CODECS
 from tp_layers.models.megatron.cli import compare, preflight
 from tp_layers.models.megatron.installed import mindspeed_is_loaded
-from tp_layers.models.megatron.log import say_once
 from tp_layers.models.megatron.patch.api import patch_megatron
 
 

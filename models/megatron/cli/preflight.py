@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tp_layers.kernels.log import say_once
 from tp_layers.models.device import best_device_type
 from tp_layers.models.megatron import installed
 from tp_layers.models.megatron.cli import compare
-from tp_layers.models.megatron.log import say_once
 
 
 class Finding(NamedTuple):

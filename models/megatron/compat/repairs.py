@@ -6,7 +6,7 @@ They are apart from the fused layers, so that stock and fused runs can share the
 import logging
 import re
 
-from tp_layers.models.megatron.log import say_once
+from tp_layers.kernels.log import say_once
 from tp_layers.models.replacements import Replacements
 
 TESTED_VERSIONS = ("0.12.3", "0.16.1", "0.21.0")

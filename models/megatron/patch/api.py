@@ -1,8 +1,8 @@
 """Swapping the fused layers into Megatron, and out again.
 
 The layers get a new `forward`. Their classes, parameters and state dicts stay stock's, so
-checkpoints and code that checks a layer's class are unaffected. `patch_megatron` also installs
-compat/'s repairs, and on a CPU reroutes the collectives of small_collectives.py.
+checkpoints and code that checks a layer's class are unaffected. `patch_megatron` also pipelines
+the transformer layers (stretch/), installs compat/'s repairs, and on a CPU reroutes the collectives of small_collectives.py.
 
 Megatron is imported only by the functions, so that `enable_megatron_on_cpu` can still come first.
 """
@@ -45,11 +45,14 @@ def patch_megatron(
 def fuse_classes(**given: Any) -> None:
     """`patch_megatron` without the repairs."""
     from tp_layers.models.megatron.patch import families, forwards, linears, small_collectives
+    from tp_layers.models.megatron.patch.stretch import forwards as stretch
 
     options = linears.Options(**given)
     restore_classes()
     for cls in families.CLASSES:
         _replaced.set(cls, "forward", forwards.for_class(cls, options))
+    for replacement in stretch.replacements():
+        _replaced.set(*replacement)
     if repairs.is_used_by("cpu"):
         for replacement in small_collectives.replacements(options):
             _replaced.set(*replacement)

@@ -6,7 +6,8 @@ from typing import Any
 from tp_layers.models.megatron.installed import has_transformer_engine, mindspeed_is_loaded
 from tp_layers.models.megatron.patch import linears
 
-# A family is a module with FORWARDS, METHODS, STOCK_CODE and the three `_reason` functions.
+# A family is a module with FORWARDS, METHODS, STOCK_CODE, the three `_reason` functions, and for a
+# stretch `operands` and `why_not_in_stretch`.
 FAMILIES: dict[type, Any] = dict.fromkeys(linears.FORWARDS, linears)
 if has_transformer_engine() and not mindspeed_is_loaded():  # which fakes the package
     from tp_layers.models.megatron.patch import te_linears

@@ -16,9 +16,11 @@ from torch import nn
 
 from tp_layers.kernels import torch_compat
 from tp_layers.kernels.errors import warn_once
+from tp_layers.kernels.log import say_once
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.kernels.stats import busiest_backend, stats
-from tp_layers.models.megatron.log import say_once
 from tp_layers.models.megatron.patch.report import is_in_fused_mlp, survey
+from tp_layers.schedule.choice import PIPELINED, describe_layers
 
 # Every layer seen so far, with its name in its model and that model's first run.
 _layers = weakref.WeakKeyDictionary[nn.Module, tuple[str, "_FirstRun"]]()
@@ -31,6 +33,8 @@ class _FirstRun:
         self.model = weakref.ref(model)
         self.calls_before = stats()
         self.outcomes: dict[str, str | None] = {}  # why a layer ran stock's forward, or None
+        self.stretches: dict[str, str] = {}  # how each transformer layer ran
+        self.joined: set[str] = set()  # linear layers that ran in a stretch
         self.waiting = set()
         for name, layer in model.named_modules():
             if isinstance(layer, families.CLASSES):
@@ -51,6 +55,7 @@ class _FirstRun:
         self.cancel()
         outcomes = self.outcomes | dict.fromkeys(self.waiting, "its forward was not called")
         report = survey(model, outcomes)
+        report.across_layers = self._across_layers(model, report.swapped)
         place, speaks = _place(model)
         if not speaks or not (report.swapped or report.left):
             return
@@ -60,6 +65,23 @@ class _FirstRun:
         else:
             say_once(f"{place}{report}", any_rank=True)
             warn_once(f"{place}nothing was fused, so no communication is hidden")
+
+    def _across_layers(self, model: nn.Module, fused: list[str]) -> dict[str, str]:
+        from tp_layers.models.megatron.patch import families
+
+        found = dict(self.stretches)
+        pipelined = tuple(f"{name}." for name, how in found.items() if how.startswith(PIPELINED))
+        for name in fused:
+            layer = model.get_submodule(name)
+            if isinstance(layer, families.CLASSES) and not families.no_overlap_reason(layer):
+                if not name.startswith(pipelined) and name not in self.joined:
+                    group = group_of(getattr(layer, "tp_group", None))
+                    return found | {
+                        "other linear layers" if pipelined else "linear layers": describe_layers(
+                            group
+                        )
+                    }
+        return found
 
 
 def watch(model: nn.Module) -> Callable[[], None]:
@@ -75,6 +97,22 @@ def record(layer: nn.Module, fallback_reason: str | None) -> None:
         run.waiting.discard(name)
         if not run.waiting:
             run.finish()
+
+
+def record_stretch(qkv: nn.Module, how: str) -> None:
+    """A transformer layer calls this with its first linear layer, before that has run."""
+    find_model(qkv)
+    name, run = _layers[qkv]
+    if not run.is_over:
+        run.stretches.setdefault(name.rpartition(".")[0].rpartition(".")[0], how)
+
+
+def record_joined(layer: nn.Module) -> None:
+    """For a linear layer that a stretch has run."""
+    find_model(layer)
+    name, run = _layers[layer]
+    run.joined.add(name)
+    record(layer, None)
 
 
 def find_model(layer: nn.Module) -> None:

@@ -53,7 +53,7 @@ def _fused_forward(cls: Any, options: Options, stock: Forward, former: Any = Non
             return f"its argument {', '.join(unknown) or len(args)} is not supported"
         # A tensor subclass, such as a quantised weight, may give the matmul another meaning.
         for tensor in (layer.weight, *args, *kwargs.values()):
-            if isinstance(tensor, torch.Tensor) and _is_foreign(type(tensor)):
+            if isinstance(tensor, torch.Tensor) and is_foreign(type(tensor)):
                 return f"it is given a {type(tensor).__name__}"
         return None
 
@@ -85,11 +85,11 @@ def _fused_forward(cls: Any, options: Options, stock: Forward, former: Any = Non
                 weakref.finalize(layer, decoding_rows.pop, id(layer)).atexit = False
         return output
 
-    vars(forward)["fused_forward"] = forward
+    vars(forward).update(fused_forward=forward, options=options)
     return forward
 
 
-def _is_foreign(cls: type) -> bool:
+def is_foreign(cls: type) -> bool:
     if cls is torch.Tensor or cls is torch.nn.Parameter:
         return False
     return package_of(cls.__module__) not in ("torch", "tp_layers")

@@ -17,6 +17,7 @@ from tp_layers.collectives import gather_features, split_features
 from tp_layers.kernels.runtime.group import Group, group_of
 from tp_layers.models.megatron.patch.main_grad import MainGrad
 from tp_layers.models.megatron.patch.stock_code import StockCode, methods_of
+from tp_layers.schedule.layer import Linear
 
 Output = tuple[Tensor, Tensor | None]  # the bias comes second, if the caller is to add it
 
@@ -32,6 +33,12 @@ class Options(NamedTuple):
 
     def on(self, group: Any) -> Group:
         return group_of(group, self.backend, self.chunks, self.compress)
+
+
+class Operands(NamedTuple):
+    norm: Callable[[Tensor], Tensor] | None  # what the layer first does to its input
+    linear: Linear
+    returned_bias: Tensor | None  # for the caller to add
 
 
 def _column_forward(
@@ -62,6 +69,22 @@ def _row_forward(layer: Any, options: Options, input_: Tensor) -> Output:
     bias = None if layer.skip_bias_add else layer.bias
     output = functional.row(input_, layer.weight, bias, _plan(layer, layer.weight, group, options))
     return output, layer.bias if layer.skip_bias_add else None
+
+
+def operands(layer: Any, options: Options, like: Tensor, weight: Tensor | None = None) -> Operands:
+    """For a stretch, which runs the layer in chunks."""
+    weight = layer.weight if weight is None else weight
+    is_column = isinstance(layer, layers.ColumnParallelLinear)
+    plan = _plan(layer, weight, _group(layer, options), options)
+    bias = None if layer.skip_bias_add else layer.bias
+    linear = functional.checked_linear(like, [weight], [bias], plan, is_column)
+    return Operands(None, linear, layer.bias if layer.skip_bias_add else None)
+
+
+def why_not_in_stretch(layer: Any) -> str | None:
+    if getattr(layer, "gather_output", False) or not getattr(layer, "input_is_parallel", True):
+        return "it takes or returns all features"
+    return no_overlap_reason(layer)
 
 
 def _communicates(column: Any) -> bool:

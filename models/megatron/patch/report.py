@@ -28,12 +28,14 @@ class PatchReport:
 
     `not_overlapped` holds those of `swapped` that have no communication to hide, with the reason.
     `repairs` holds the attributes of Megatron that we replaced, with the upstream bug.
+    `across_layers` says, once the model has run, which parts of that schedule did, or why not.
     """
 
     swapped: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
     not_overlapped: dict[str, str] = field(default_factory=dict)
     repairs: dict[str, str] = field(default_factory=dict)
+    across_layers: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         fused = [name for name in self.swapped if name not in self.not_overlapped]
@@ -41,6 +43,7 @@ class PatchReport:
             "fused": fused,
             "without overlap": [f"{name}: {why}" for name, why in self.not_overlapped.items()],
             "left to stock": [f"{name}: {why}" for name, why in self.left.items()],
+            "across layers": [f"{name}: {how}" for name, how in self.across_layers.items()],
             "repaired": [f"{name}: {bug}" for name, bug in self.repairs.items()],
         }
         alone = f"{len(self.not_overlapped)} without overlap, " if self.not_overlapped else ""

@@ -18,7 +18,12 @@ from transformer_engine.pytorch.module import base, layernorm_linear, linear
 from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_sequence
-from tp_layers.models.megatron.patch.linears import DISPATCHER_COMMUNICATES, NOT_PARALLEL, Options
+from tp_layers.models.megatron.patch.linears import (
+    DISPATCHER_COMMUNICATES,
+    NOT_PARALLEL,
+    Operands,
+    Options,
+)
 from tp_layers.models.megatron.patch.main_grad import MainGrad
 from tp_layers.models.megatron.patch.stock_code import StockCode, methods_of
 
@@ -57,6 +62,28 @@ def _norm_column_forward(layer: Any, options: Options, x: Tensor) -> Any:
 def _linear(
     matmul: Callable[..., Tensor], layer: Any, options: Options, x: Tensor
 ) -> tuple[Tensor, Tensor | None]:
+    output = matmul(
+        x, layer.weight, layer.bias if layer.apply_bias else None, _plan(layer, options)
+    )
+    return output, layer.bias.to(output.dtype) if layer.te_return_bias else None
+
+
+def operands(layer: Any, options: Options, like: Tensor, weight: None = None) -> Operands:
+    """For a stretch, which runs the layer in chunks."""
+    has_norm = isinstance(layer, wrappers.TELayerNormColumnParallelLinear)
+    bias = layer.bias if layer.apply_bias else None
+    is_column = layer.parallel_mode == "column"
+    plan = _plan(layer, options)
+    linear = functional.checked_linear(like, [layer.weight], [bias], plan, is_column)
+    returned = layer.bias.to(linear.weights[0].dtype) if layer.te_return_bias else None
+    return Operands(_norm_of(layer) if has_norm else None, linear, returned)
+
+
+def why_not_in_stretch(layer: Any) -> str | None:
+    return "it returns its norm's output" if vars(layer).get("return_layernorm_output") else None
+
+
+def _plan(layer: Any, options: Options) -> Plan:
     # While this is true, TE's forward would overwrite main_grad instead of adding to it.
     vars(layer)["is_first_microbatch"] = False
     weight, sink = layer.weight, None
@@ -64,9 +91,7 @@ def _linear(
         sink = MainGrad(weight, overwrite=getattr(weight, "overwrite_main_grad", False))
     group = options.on(layer.tp_group)
     features = weight.shape[layer.parallel_mode == "row"] * layer.tp_size  # the sharded size, whole
-    plan = Plan(group, layer.sequence_parallel, options.keep_gathered, sink, features)
-    output = matmul(x, weight, layer.bias if layer.apply_bias else None, plan)
-    return output, layer.bias.to(output.dtype) if layer.te_return_bias else None
+    return Plan(group, layer.sequence_parallel, options.keep_gathered, sink, features)
 
 
 def _norm_of(layer: Any) -> Any:

@@ -13,8 +13,8 @@ from megatron.core.tensor_parallel import RowParallelLinear
 from megatron.core.transformer.module import MegatronModule
 from torch import nn
 
+from tp_layers.kernels import log
 from tp_layers.models import patch_megatron, patch_model
-from tp_layers.models.megatron import log
 
 from megatron_models import DEVICE, LENGTH, OLDEST, build, start, token_losses, train
 from ranks import on_ranks

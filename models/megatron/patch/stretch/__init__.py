@@ -1,0 +1,1 @@
+"""Megatron's transformer layers, with their token-wise stretch in chunks."""

@@ -1,0 +1,203 @@
+"""The patched `forward` of TransformerLayer, and of the two modules that run such layers."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor
+
+from tp_layers.kernels.runtime.group import Group
+from tp_layers.models.megatron.patch import families, first_run
+from tp_layers.models.megatron.patch.stock_code import is_stock
+from tp_layers.models.megatron.patch.stretch import ends, recognition, route
+from tp_layers.models.megatron.patch.stretch.route import Route
+from tp_layers.models.megatron.patch.stretch.steps import Stretch, operands_of
+from tp_layers.schedule import choice
+from tp_layers.schedule.choice import Pipelining
+from tp_layers.schedule.shadows import shadowed
+
+Forward = Callable[..., Any]
+
+_FOR_ATTENTION = {*inspect.signature(SelfAttention.forward).parameters} - {"self", "hidden_states"}
+_CACHES = ("inference_context", "inference_params")
+_UNUSED = ("padding_mask", "input_ids", "dynamic_inference_decode_only")  # by a dense layer
+_MODEL_METHODS = [name for name in ("_preprocess", "_postprocess") if hasattr(GPTModel, name)]
+
+
+def replacements() -> list[tuple[Any, str, Forward]]:
+    """Each as (the class, the method's name, ours)."""
+    ours = {
+        TransformerLayer: _layer_forward,
+        TransformerBlock: _block_forward,
+        GPTModel: _model_forward,
+    }
+    return [(cls, "forward", _around(cls.forward, forward)) for cls, forward in ours.items()]
+
+
+def _around(stock: Forward, ours: Forward) -> Forward:
+    @functools.wraps(stock)
+    def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or kwargs.get("inference_context") is not None:
+            return stock(module, *args, **kwargs)
+        return ours(stock, module, args, kwargs)
+
+    return forward
+
+
+def _model_forward(stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
+    is_known = (
+        is_stock(stock, "forward")
+        and all(is_stock(getattr(model, name), name) for name in _MODEL_METHODS)
+        and not getattr(model.config, "mtp_num_layers", None)
+        and not any(kwargs.get(name) for name in (*_CACHES, "runtime_gather_output"))
+        and not kwargs.get("extra_block_kwargs")
+        and getattr(model.decoder.forward, "__func__", None) is TransformerBlock.forward
+        and is_stock(TransformerBlock.forward, "forward")
+        and not recognition.has_hooks(model.decoder)
+        and not _is_recomputed(model.decoder)
+    )
+    own = Route(model.decoder, model) if is_known else None
+    with route.taking(own):
+        if own and model.pre_process and len(model.decoder.layers):
+            if ends.may_join_embedding(model.embedding):
+                forward = functools.partial(_embedding_forward, own, model.embedding)
+                own.enter_context(shadowed(model.embedding, forward=forward))
+        return stock(model, *args, **kwargs)
+
+
+def _block_forward(stock: Forward, block: Any, args: Any, kwargs: Any) -> Any:
+    own = route.current.get()
+    if own is not None and own.block is block:
+        return stock(block, *args, **kwargs)
+    # The outputs of inner layers must not reach the caller: part of their gradient passes them by.
+    is_known = is_stock(stock, "forward") and not kwargs.get("extract_layer_indices")
+    with route.taking(Route(block) if is_known and not _is_recomputed(block) else None):
+        return stock(block, *args, **kwargs)
+
+
+def _is_recomputed(block: Any) -> bool:
+    return block.config.recompute_granularity == "full" and block.training
+
+
+def _embedding_forward(own: Route, embedding: Any, *args: Any, **kwargs: Any) -> Tensor:
+    first = own.block.layers[0]
+    ids = args[0] if args else kwargs["input_ids"]
+    group = _group_of(first)
+    ranks = group.size if group and first.config.sequence_parallel else 1
+    weight = embedding.word_embeddings.weight
+    if group is None or ids.dim() != 2 or ids.shape[1] % ranks or recognition.has_hooks(first):
+        return type(embedding).forward(embedding, *args, **kwargs)
+    like = weight.new_empty(()).expand(ids.shape[1] // ranks, len(ids), weight.shape[1])
+    pipelining = _choose(first, like)
+    if isinstance(pipelining, str):
+        return type(embedding).forward(embedding, *args, **kwargs)
+    terms = ends.embedding_terms(embedding, group.rank, *args, **kwargs)
+    stretch = Stretch(like, operands_of(first.self_attention.linear_qkv, like), pipelining)
+    ends.add_embedding(stretch, embedding)
+    return _run_into(first, stretch, terms, own)
+
+
+def _layer_forward(stock: Forward, layer: Any, args: Any, kwargs: Any) -> Any:
+    options = dict(kwargs)
+    hidden = args[0] if args else options.pop("hidden_states", None)
+    if not isinstance(hidden, Tensor) or _group_of(layer) is None:
+        return stock(layer, *args, **kwargs)
+    own = route.current.get()
+    if own is not None and (layer not in own.block.layers or recognition.has_hooks(layer)):
+        own = None
+    qkv = None if own is None else own.take(layer, hidden)
+    pipelining = _why_not_arguments(args, options) or _choose(layer, hidden)
+    first_run.record_stretch(layer.self_attention.linear_qkv, choice.describe_stretch(pipelining))
+    if isinstance(pipelining, str):
+        return stock(layer, *args, **kwargs)
+
+    attention = layer.self_attention
+    attended = _attend(layer, hidden, qkv, options)
+    del qkv
+    stretch = Stretch(hidden, operands_of(attention.linear_proj, hidden), pipelining)
+    stretch.stream[:] = stretch.chunks.of_shard(hidden)
+    stretch.add_residual(layer, layer.self_attn_bda, stretch.add_linear(attention.linear_proj))
+    stretch.add_module(layer.pre_mlp_layernorm)
+    stretch.add_residual(layer, layer.mlp_bda, stretch.add_mlp(layer.mlp))
+    return _run_onwards(layer, stretch, attended, own), None
+
+
+def _attend(layer: Any, hidden: Tensor, qkv: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """Attention's own forward, up to the input of its output projection."""
+    attention = layer.self_attention
+    given = {name: value for name, value in options.items() if name in _FOR_ATTENTION}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(shadowed(attention.linear_proj, forward=lambda x: (x, None)))
+        if qkv is None:
+            input = layer.input_layernorm(hidden)
+        else:
+            input = hidden.new_full((), torch.nan).expand(hidden.shape)  # only its shape counts
+            stack.enter_context(shadowed(attention.linear_qkv, forward=lambda _: (qkv, None)))
+        return attention(input, **{"attention_mask": None, **given})[0]
+
+
+def _run_onwards(layer: Any, stretch: Stretch, input: Tensor, own: Route | None) -> Tensor:
+    """Runs the stretch as far beyond its layer as it may go, and returns that layer's output."""
+    following = None if own is None else own.following(layer)
+    if own is not None and following is not None and not recognition.has_hooks(following):
+        if _group_of(following) is not None and not isinstance(
+            _choose(following, stretch.like), str
+        ):
+            return _run_into(following, stretch, input, own)
+    if own is not None and following is None and own.model and ends.may_join_head(own.model):
+        head = ends.Head(stretch, own.model)
+        logits: Any = stretch.run(input)
+        output = stretch.joined(stretch.stream)
+        head.answer(own, stretch, output, logits)
+        return output
+    stretch.run(input)
+    return stretch.joined(stretch.stream)
+
+
+def _run_into(layer: Any, stretch: Stretch, input: Tensor, own: Route) -> Tensor:
+    """Ends the stretch with the QKV of `layer`, and returns that layer's input."""
+    stretch.add_module(layer.input_layernorm)
+    stretch.end_with_column(layer.self_attention.linear_qkv)
+    qkv: Any = stretch.run(input)
+    output = stretch.joined(stretch.stream)
+    own.leave(layer, output, qkv)
+    return output
+
+
+def _group_of(layer: Any) -> Group | None:
+    """That of its QKV, if that runs our forward."""
+    qkv = getattr(getattr(layer, "self_attention", None), "linear_qkv", None)
+    if not isinstance(qkv, families.CLASSES) or not families.is_fused(qkv.forward):
+        return None
+    return qkv.forward.options.on(getattr(qkv, "tp_group", None))
+
+
+def _why_not_arguments(args: tuple[Any, ...], options: dict[str, Any]) -> str | None:
+    if len(args) > 1:
+        return "its arguments are not given by name"
+    for name, value in options.items():
+        is_served = name in _UNUSED or (name in _FOR_ATTENTION and name not in _CACHES)
+        if value is not None and not is_served:
+            return f"it is given {name}"
+    return None
+
+
+def _choose(layer: Any, hidden: Tensor) -> Pipelining | str:
+    group = _group_of(layer)
+    assert group is not None
+    rows = hidden.shape[:-1].numel() * (group.size if layer.config.sequence_parallel else 1)
+    reason = choice.why_no_stretch(group, [hidden], rows) or recognition.why_not_layer(layer)
+    reason = reason or recognition.why_not_dataflow(layer, inspect.unwrap(type(layer).forward))
+    if reason is not None:
+        return reason
+    linears = [operands_of(linear, hidden).linear for linear in recognition.linears_of(layer)]
+    if any(linear.plan.group != group for linear in linears):
+        return "its linear layers have different options"
+    return choice.for_stretch(linears, hidden, rows)

@@ -1,0 +1,48 @@
+"""How a stretch reaches beyond its own layer.
+
+A layer returns its real output. It has also computed the next layer's QKV from that, or the head's
+logits, and leaves them here. They count only if that very output is what the next module is given.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Route(contextlib.ExitStack):
+    """Lasts for one call of Megatron's own GPTModel or TransformerBlock, whose code we know."""
+
+    def __init__(self, block: Any, model: Any = None) -> None:
+        super().__init__()
+        self.block = block
+        self.model = model  # if its embedding and its head may join
+        self._ahead: tuple[nn.Module, Tensor, Tensor] | None = None
+
+    def following(self, layer: nn.Module) -> Any:
+        """The next layer, or after the last one None."""
+        layers = list(self.block.layers)
+        return [*layers, None][layers.index(layer) + 1]
+
+    def leave(self, layer: nn.Module, input: Tensor, qkv: Tensor) -> None:
+        self._ahead = layer, input, qkv
+
+    def take(self, layer: nn.Module, input: Tensor) -> Tensor | None:
+        ahead = self._ahead
+        self._ahead = None
+        return ahead[2] if ahead and ahead[0] is layer and ahead[1] is input else None
+
+
+current = contextvars.ContextVar[Route | None]("route", default=None)
+
+
+@contextlib.contextmanager
+def taking(route: Route | None) -> Iterator[None]:
+    token = current.set(route)
+    try:
+        with route or contextlib.nullcontext():
+            yield
+    finally:
+        current.reset(token)

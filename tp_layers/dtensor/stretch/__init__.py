@@ -1,0 +1,1 @@
+"""A parallelized model's blocks, with their token-wise stretch in chunks."""
