@@ -35,17 +35,25 @@ def start_gather_matmul(
     group: Group,
     shard: Tensor,
     weight: Weight,
-    out: Tensor,
+    bias: Tensor | None,
     splits: Sequence[int],
-    pieces: int | None,
-) -> Pending[Tensor]:
-    """gather(shard). Waiting for it sets out = gather(shard) weight, a piece at a time."""
+    pieces: int | None = None,
+) -> Pending[tuple[Tensor, Tensor]]:
+    """gather(shard) weight + bias, and gather(shard). The GEMM runs in the wait, piece by piece."""
     whole = shard.new_empty(sum(splits), shard.shape[1])
+    out = shard.new_empty(len(whole), weight.matrix.shape[1])
+    multiply = multiplying_into(out, weight, bias)
 
-    def work(transport: Transport, call: Call) -> Pending[Tensor]:
-        multiply = multiplying_into(out, weight, None)
-        arriving = transport.start_gather(_cut(call, pieces), shard, multiply, CopyInto(whole))
-        return arriving.then(lambda _: whole)
+    def consume(piece: Tensor, start: int) -> None:
+        # If this transfer was dropped, FSDP may have freed the parameters since.
+        if all(
+            x is None or x.untyped_storage().nbytes() >= x.nbytes for x in (weight.matrix, bias)
+        ):
+            multiply(piece, start)
+
+    def work(transport: Transport, call: Call) -> Pending[tuple[Tensor, Tensor]]:
+        arriving = transport.start_gather(_cut(call, pieces), shard, consume, CopyInto(whole))
+        return arriving.then(lambda _: (out, whole))
 
     return _start(group, Op.OPEN_ALL_GATHER_MATMUL, shard, splits, shard.shape[1], work)
 

@@ -100,6 +100,14 @@ def schedule_bytes() -> int | None:
     return None if size is None else int(size * MIB)
 
 
+def has_one_queue(device_type: str) -> bool:
+    """Then kernels start in the order of their launch: none can pass a transfer that has to wait.
+
+    Megatron asks for it, so that its transfers start before the GEMMs that are to hide them.
+    """
+    return device_type == "cuda" and _read("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+
+
 def cache_directory() -> str:
     caches = _read("XDG_CACHE_HOME") or "~/.cache"
     return os.path.expanduser(_read("TP_LAYERS_CACHE_DIR") or os.path.join(caches, "tp-layers"))

@@ -144,6 +144,8 @@ class Bench:
     computation. Default: 1, unless there is --gbits."""
     gbits: tuple[float, ...] = ()
     """Fixed rates for the link suite, in Gbit/s. Default: 0.4, for the exchange alone."""
+    timeline: bool = False
+    """Also write one step of the link suite to OUT/timeline, for ui.perfetto.dev."""
     seconds: float = 1.5
     """Time to spend on a case, beyond three rounds."""
     device: Device = "auto"

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tp_layers.functional import column_parallel_linear, row_parallel_linear
     from tp_layers.gradients import clip_grad_norm_, sum_replicated_grads
     from tp_layers.kernels import stats
+    from tp_layers.kernels.tracks import timeline
     from tp_layers.linear import ColumnParallelLinear, RowParallelLinear
     from tp_layers.lstm import SequenceParallelLSTM
 
@@ -29,6 +30,7 @@ __all__ = [
     "split_sequence",
     "stats",
     "sum_replicated_grads",
+    "timeline",
 ]
 
 __getattr__ = lazy_names(
@@ -40,6 +42,7 @@ __getattr__ = lazy_names(
         "functional": ("column_parallel_linear", "row_parallel_linear"),
         "gradients": ("clip_grad_norm_", "sum_replicated_grads"),
         "kernels": ("stats",),
+        "kernels.tracks": ("timeline",),
         "linear": ("ColumnParallelLinear", "RowParallelLinear"),
         "lstm": ("SequenceParallelLSTM",),
     },

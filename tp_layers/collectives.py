@@ -79,9 +79,9 @@ def replicated(parameter: Tensor, group: Group) -> Tensor:
     """`parameter` itself, with its gradient summed over the ranks."""
     if group.size == 1 or not (parameter.requires_grad and torch.is_grad_enabled()):
         return parameter
-    if not torch.compiler.is_compiling() and choice.has_run(group) and parameter.dim() > 0:
-        if choice.why_not_eager([parameter]) is None:
-            return summed_later(parameter, group)
+    is_scheduled = not torch.compiler.is_compiling() and choice.may_have_run(group)
+    if is_scheduled and choice.why_not_eager([parameter]) is None:
+        return summed_later(parameter, group)
     return _Move.apply(parameter, _copy, all_reduce, group, 0)
 
 

@@ -6,10 +6,11 @@ All ranks read all descriptions in order, so all find the same first call on whi
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tp_layers.kernels.comm.p2p import Post, start_swap
 from tp_layers.kernels.comm.peers import TEXT_BYTES, Peers, decode
+from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.errors import RankMismatchError, mismatch
 
 MOST_UNCHECKED = 8  # a rank that is this many calls ahead waits for its peers
@@ -59,12 +60,14 @@ class Agreement(ABC):
 
 
 class MessageAgreement(Agreement):
-    def __init__(self, peers: Peers, post: Post) -> None:
+    def __init__(
+        self, peers: Peers, swap: Callable[[str, bytes, int], Pending[list[bytes]]]
+    ) -> None:
         super().__init__(peers)
-        self._post = post
+        self._swap = swap
 
     def _send(self, op: str, description: bytes) -> Any:
-        return start_swap(self._peers, self._post, op, description, TEXT_BYTES)
+        return self._swap(op, description, TEXT_BYTES)
 
     def _differing(self, op: str, number: int, own: bytes, ticket: Any) -> dict[int, bytes]:
         return {rank: text for rank, text in enumerate(ticket.wait()) if not text.startswith(own)}

@@ -10,6 +10,7 @@ Bytes have no boundaries: two ranks must post the same sizes in the same order.
 
 import contextlib
 import ctypes
+import itertools
 import os
 import select
 import socket
@@ -20,6 +21,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tp_layers.kernels import tracks
 from tp_layers.kernels.comm.connect import connect
 from tp_layers.kernels.comm.p2p import Messages
 from tp_layers.kernels.comm.peers import POLL_SECONDS, TEXT_BYTES, Peers, decode, encode
@@ -28,14 +30,17 @@ from tp_layers.kernels.errors import CommunicationError, PeerFailedError, lost, 
 
 _SPIN_SECONDS = 1e-3  # before a waiter sleeps, since waking takes as long as an LSTM's step
 _BUFFERED_BYTES = 64 << 10  # what the kernel takes in without being read, at the least
-_PUMP_SECONDS = 1e-3
+_PUMP_SECONDS = 4e-3  # each round costs the GEMMs a switch of threads
+_BATCH = 16  # messages in one system call
 
 
 @dataclass(slots=True)
 class _Message:
     peer: int
-    tensor: Tensor  # kept, since `rest` does not own its memory
+    owner: object  # of the memory, which `rest` does not keep
     rest: memoryview  # what has yet to leave, or to arrive
+    op: str = ""
+    posted: int = 0  # for a timeline
 
 
 @dataclass(slots=True)
@@ -50,19 +55,25 @@ class _Way:
 
     def move(self) -> int:
         """As many bytes as go without waiting."""
-        move = self.connection.send if self.event == select.POLLOUT else self.connection.recv_into
         moved = 0
         try:
             while self.queue and self.error is None:
-                message = self.queue[0]
-                count = move(message.rest)
+                views = [message.rest for message in itertools.islice(self.queue, _BATCH)]
+                if self.event == select.POLLOUT:
+                    count = self.connection.sendmsg(views)
+                else:
+                    count = self.connection.recvmsg_into(views)[0]
                 if not count:
                     raise ConnectionResetError("it has died, exited or destroyed the group")
                 moved += count
-                message.rest = message.rest[count:]
-                if message.rest:
-                    break
-                self.queue.popleft()
+                for view in views:
+                    self.queue[0].rest = view[count:]
+                    count -= len(view)
+                    if count < 0:
+                        return moved
+                    message = self.queue.popleft()
+                    if message.posted and self.event == select.POLLIN:
+                        tracks.note(f"from rank {self.peer}", message.op, message.posted)
         except BlockingIOError:
             pass
         except OSError as error:
@@ -88,16 +99,39 @@ class Sockets:
         self._is_closed = False
         self._pumper = threading.Thread(target=self._pump, name="tp-layers", daemon=True)
 
+    def swap(self, op: str, data: bytes, size: int) -> Pending[list[bytes]]:
+        """Every rank's `data`, padded to `size` bytes. It leaves with the next message or wait."""
+        texts = [bytearray(size) for _ in range(self._peers.size)]
+        texts[self._peers.rank][: len(data)] = data
+        own = []
+        with self._lock:
+            for peer in self._peers.peers:
+                for ways, rank in ((self._sending, self._peers.rank), (self._receiving, peer)):
+                    own.append(_Message(peer, None, memoryview(texts[rank])))
+                    ways[peer].queue.append(own[-1])
+
+        def finish() -> list[bytes]:
+            self._finish(op, own)
+            return list(map(bytes, texts))
+
+        return Pending(finish)
+
+    def flush(self) -> None:
+        """Sends what the kernel takes."""
+        with self._lock:
+            for way in self._sending.values():
+                way.move()
+
     def post(self, op: str, sends: Messages, receives: Messages) -> Pending[None]:
         own = []
+        now = 0 if tracks.spans is None else time.time_ns()
         with self._lock:
             for ways, messages in ((self._sending, sends), (self._receiving, receives)):
                 for peer, tensor in messages:
                     if tensor.nbytes:
-                        own.append(_Message(peer, tensor, _memory_of(tensor)))
+                        own.append(_Message(peer, tensor, _memory_of(tensor), op, now))
                         ways[peer].queue.append(own[-1])
-            for peer, _ in sends:
-                self._sending[peer].move()
+            self.flush()
             if not self._has_backlog.is_set() and self._needs_pump():
                 self._has_backlog.set()
                 if self._pumper.ident is None:
@@ -141,6 +175,7 @@ class Sockets:
     def _finish(self, op: str, messages: list[_Message]) -> None:
         with self._lock:
             start = time.monotonic()
+            began = 0 if tracks.spans is None else time.time_ns()
             while late := {message.peer for message in messages if message.rest}:
                 # All queues move, or two ranks could each wait for room in the other's buffer.
                 busy = [way for way in self._ways if way.queue and way.error is None]
@@ -152,6 +187,8 @@ class Sockets:
                     os.sched_yield()
                 elif not _sleep_on(busy) and waited > (limit := self._peers.timeout()):
                     raise timed_out(op, self._peers.names(late), limit)
+            if began:
+                tracks.note("waits", op, began)
 
     def _check_connections(self, op: str, messages: list[_Message]) -> None:
         """A peer that has done its part and then exited is no problem."""

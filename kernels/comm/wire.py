@@ -65,10 +65,10 @@ class Wire(Peers):
             self.why_no_board = str(error)
         self.open_sockets()
         if self.sockets is not None:
-            self.agreement = MessageAgreement(self, self.sockets.post)
+            self.agreement = MessageAgreement(self, self.sockets.swap)
         else:  # gloo cannot drop a description that gets no answer, so none may follow a dispute
             post = functools.partial(self._p2p.post, tag=p2p.AGREEMENT_TAG)
-            self.agreement = MessageAgreement(self, post)
+            self.agreement = MessageAgreement(self, functools.partial(p2p.start_swap, self, post))
             self.agreement.most_unchecked = 1
         return self.agreement
 
@@ -111,6 +111,11 @@ class Wire(Peers):
     def announce(self, op: str, description: bytes) -> None:
         """Begins a call on a CPU."""
         (self.agreement or self.open_agreement(op)).announce(op, description)
+
+    def flush(self) -> None:
+        """For a call that has announced itself, and may neither send nor wait for a while."""
+        if self.sockets is not None:
+            self.sockets.flush()
 
     def agree(self, number: int | None = None) -> None:
         """Raises unless all ranks have made the same calls up to that one, or the latest."""

@@ -5,13 +5,14 @@ computes the bits that the first one would have.
 """
 
 import functools
+import time
 import weakref
 from collections import deque
 
 import torch
 from torch import Tensor
 
-from tp_layers.kernels import torch_compat
+from tp_layers.kernels import torch_compat, tracks
 from tp_layers.kernels.compute import native
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -65,7 +66,11 @@ def _ran_natively(
         return False
     if bias is not None and (bias.is_neg() or not bias.is_contiguous()):
         return False
-    return native.lib.gemm(a, b, out, bias, packed, accumulate, torch.get_num_threads())
+    start = 0 if tracks.spans is None else time.time_ns()
+    has_run = native.lib.gemm(a, b, out, bias, packed, accumulate, torch.get_num_threads())
+    if start and has_run:
+        tracks.note("GEMMs", f"{a.shape[0]}x{a.shape[1]}x{b.shape[1]}", start)
+    return has_run
 
 
 def _deliver(product: Tensor, out: Tensor, accumulate: bool) -> None:

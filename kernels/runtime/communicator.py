@@ -148,6 +148,7 @@ class Communicator:
             on_cpu = all(backend.endswith("gloo") for backend in backends)
         if on_cpu:
             self.wire.announce(op, encode(reason))
+            self.wire.flush()
             self._has_refused = True
         elif settings.check():
             self.wire.exchange(op, shorten(reason))
@@ -169,6 +170,7 @@ class Communicator:
         choice = self._begin(request, work, operands)
         with torch.no_grad():
             started = work(choice.backend, choice.call, *operands)
+        self.wire.flush()
         agreement = self.wire.agreement
         number = self.wire.number
 

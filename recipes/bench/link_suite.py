@@ -26,6 +26,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -36,11 +37,13 @@ from tp_layers.kernels import ops
 from tp_layers.kernels.backends.shm.backend import SharedMemoryBackend
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.runtime.group import group_of
+from tp_layers.kernels.tracks import timeline
 from tp_layers.recipes.bench.link import Link, Ring
 from tp_layers.recipes.bench.switches import on_backend, with_less_schedule
 from tp_layers.recipes.bench.timing import Measurement, Variant, measure
 from tp_layers.recipes.commands import Bench
 from tp_layers.recipes.errors import UserError
+from tp_layers.schedule import choice
 
 LAYERS = 8
 VARIANTS = ("limit", "unlimited", "per-op", "wgrad", "regather")  # those that only this suite has
@@ -152,10 +155,17 @@ def _time_at(
 
     wanted = ("ours", "gemm", *(command.variants or variants))
     chosen = {name: variant for name, variant in variants.items() if name in wanted}
-    for variant in chosen.values():
-        variant()  # so that no peak of memory includes what a first call sets up
     try:
+        choice.forget(group_of(None))  # ours, which comes first, is to choose for this rate
+        for name, variant in chosen.items():
+            set_rate(name)
+            variant()  # so that no peak of memory includes what a first call sets up
         results = measure(chosen, command.seconds, device, set_rate)
+        if command.timeline:
+            set_rate("ours")
+            with timeline(Path(command.out, "timeline")):
+                dist.barrier()
+                chosen["ours"]()
     finally:
         link.set_rate(None)
 

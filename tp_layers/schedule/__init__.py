@@ -1,1 +1,1 @@
-"""Overlap across layers: deferred weight gradients, early re-gathers, and the token-wise stretch."""
+"""Overlap across layers: deferred weight gradients, early re-gathers, and pipelined stretches."""

@@ -6,25 +6,22 @@ ahead need. On a faster link the same order has no waits either. The model decid
 rank runs a GEMM. It changes no number, and never the order in which transfers start.
 """
 
-import os
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tp_layers.kernels import torch_compat
+from tp_layers.kernels import settings, torch_compat
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.schedule.lookahead import Lookahead, Node
 
-_SLOWNESS = float(os.environ.get("SLOW", 1.0))
-
 
 class Transfer(NamedTuple):
-    pending: Pending[Tensor]
+    pending: Pending[Any]
     due: float = 0  # when it arrives, on the model's clock
 
 
@@ -54,22 +51,24 @@ class Backlog:
         self.ahead.move_to(node, node.use.chunks)
         nodes = node, *self.ahead.upcoming
         work = sum(2 * each.use.work(each.rows) for each in nodes)
-        self._pace = _SLOWNESS * work / max(1, sum(each.use.traffic(each.rows) for each in nodes))
+        self._pace = work / max(1, sum(each.use.traffic(each.rows) for each in nodes))
 
     def worked(self, work: int) -> None:
         self._now += work
 
-    def started(self, pending: Pending[Tensor], elements: int, lead: int = 0) -> Transfer:
+    def started(self, pending: Pending[Any], elements: int, lead: int = 0) -> Transfer:
         """`lead` is the work that has been counted since its first piece left."""
         begins = max(self._link_is_free, self._now - lead)
         self._link_is_free = begins + self._pace * elements
         return Transfer(pending, self._link_is_free)
 
-    def wait(self, transfer: Transfer) -> Tensor:
-        jobs = self._jobs
-        while jobs and self._now < transfer.due and jobs[0].due <= transfer.due:
-            self._run(jobs.popleft())
-        self._now = max(self._now, transfer.due)
+    def before_start(self, like: Tensor, work: int = 0) -> None:
+        """Before a transfer starts, which is once `work` has been done."""
+        if settings.has_one_queue(like.device.type):
+            self._fill(self._link_is_free - work, self._link_is_free)
+
+    def wait(self, transfer: Transfer) -> Any:
+        self._fill(transfer.due, transfer.due)
         return transfer.pending.wait()
 
     def defer(self, jobs: list[Job], most_bytes: int) -> None:
@@ -82,6 +81,12 @@ class Backlog:
         for job in [job for job in self._jobs if job.owner is owner]:
             self._jobs.remove(job)
             self._run(job)
+
+    def _fill(self, until: float, latest_operands: float) -> None:
+        jobs = self._jobs
+        while jobs and self._now < until and jobs[0].due <= latest_operands:
+            self._run(jobs.popleft())
+        self._now = max(self._now, until)
 
     def _run(self, job: Job) -> None:
         self._now = max(self._now, job.due) + job.work

@@ -1,10 +1,9 @@
 """Whether the schedule across layers runs, and if not, why. All ranks come to the same answer.
 
-By rule it runs between hosts, where transfers are slow. Where timing is on, `trials.py` decides.
+Where timing is on, as it is on accelerators, `trials.py` decides. Elsewhere it runs between hosts,
+and on CPUs only if `link_load.py` finds the network slow.
 """
 
-import functools
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -18,21 +17,24 @@ from tp_layers.kernels.capture import is_capturing
 from tp_layers.kernels.comm.call import SMALL_ROWS
 from tp_layers.kernels.runtime import tuning
 from tp_layers.kernels.runtime.group import Group
-from tp_layers.schedule import trials
+from tp_layers.schedule import link_load, trials
 from tp_layers.schedule.layer import Deferral, Linear
 
 _Result = TypeVar("_Result")
 
-_CHUNKS = int(os.environ.get("NCH", 4))
-_CHUNK_ROWS = {True: 128, False: 1024}  # on a CPU or not: a GEMM needs so many for its full speed
 PIPELINED = "pipelined"
+
+_CHUNKS = 4
+_CPU_CHUNK_ROWS = 128  # a GEMM needs so many for its full speed
+_ACCELERATOR_CHUNK_ROWS = 1024
+_CPU_CHUNK_WORK = 3 << 28  # multiplications on a rank. With fewer, a chunk's Python shows
 _FEW_TOKENS = "there are too few tokens"
 _NOT_FASTER = "it was no faster when timed"
-_MAY_RUN = "it may have run"
-_LATEST = "the latest layer's"
 
-# What the ranks have settled, by their communicator.
+# What the ranks have settled, by their communicator. Two keys hold what has happened instead.
 _settled = weakref.WeakKeyDictionary[Any, dict[object, Any]]()
+_MAY_HAVE_RUN = "may have run"
+_LATEST = "the latest layer's choice"
 
 
 class Pipelining(NamedTuple):
@@ -43,33 +45,18 @@ class Pipelining(NamedTuple):
 def for_layer(
     input: Tensor, weights: tuple[Tensor, ...], plan: Plan, is_column: bool, rows: int
 ) -> Deferral | None:
-    """For a layer by itself, on `rows` tokens in all."""
+    """For a layer by itself, on `rows` tokens in all. None: its backward is one fused op."""
     assert plan.group is not None
     if rows < SMALL_ROWS * plan.group.size and not _setting(plan.group):  # every small call's way
         return None
-    # Without a δX there is no transfer to hide behind, and no graph to read the deadline from.
+    # Without a δX there is no transfer to hide behind, and no graph to read a deadline from.
     if not (torch.is_grad_enabled() and input.requires_grad):
         return None
     if not any(weight.requires_grad for weight in weights):
         return None
-    deferral = _for_layer(Linear(weights, None, plan, is_column), input, rows)
+    deferral = _for_layer(plan.group, Linear(weights, None, plan, is_column), input, rows)
     _answers(plan.group)[_LATEST] = deferral
     return None if isinstance(deferral, str) else deferral
-
-
-def _for_layer(linear: Linear, input: Tensor, rows: int) -> Deferral | str:
-    """How its backward runs, or why as one fused op."""
-    group = linear.plan.group
-    assert group is not None
-    reason = obstacle(group, (input, *linear.weights), rows)
-    if reason is not None:
-        return reason
-    deferral = _deferral(group)
-    if _setting(group) or not _is_timed(group, input):
-        return deferral
-    name = _size_class("a layer", [linear], rows)
-    time = functools.partial(trials.time_layer, name, linear, rows, deferral)
-    return _once(group, (name, deferral), time) or _NOT_FASTER
 
 
 def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelining | str:
@@ -77,16 +64,20 @@ def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelini
     group = linears[0].plan.group
     assert group is not None
     weights = (weight for linear in linears for weight in linear.weights)
-    reason = why_no_stretch(group, (input, *weights), rows)
+    reason = why_no_stretch(group, input, rows) or why_not_eager(list(weights))
     if reason is not None:
         return reason
-    setting = _setting(group)
     deferral = _deferral(group)
-    most = rows // (group.size if setting else _CHUNK_ROWS[input.is_cpu])
+    if _setting(group):
+        most = rows // group.size
+        return Pipelining(min(most, _CHUNKS), deferral) if most > 1 else _FEW_TOKENS
+    most = rows // (_CPU_CHUNK_ROWS if input.is_cpu else _ACCELERATOR_CHUNK_ROWS)
     if most < 2:
         return _FEW_TOKENS
-    if setting or not _is_timed(group, input):
-        return Pipelining(min(most, _CHUNKS), deferral)
+    if not _is_timed(group, input):
+        work = rows * sum(linear.plan.features * linear.width for linear in linears) // group.size
+        wanted = work // _CPU_CHUNK_WORK if input.is_cpu else _CHUNKS
+        return Pipelining(max(2, min(most, wanted, _CHUNKS)), deferral)
     name = _size_class("a block" if torch.is_grad_enabled() else "a block's forward", linears, rows)
     counts = [count for count in (2, 4, 8) if count <= most]
 
@@ -97,11 +88,33 @@ def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelini
     return Pipelining(count, deferral) if count else _NOT_FASTER
 
 
-def why_no_stretch(group: Group, tensors: Sequence[Tensor], rows: int) -> str | None:
-    """What rules a stretch out, whatever the block is like. It is quick."""
+def why_no_stretch(group: Group, hidden: Tensor, rows: int) -> str | None:
+    """What rules out a stretch on these hidden states, whatever the block is like. It is quick."""
     if _setting(group) in ("wgrad", "regather"):
         return f"TP_LAYERS_SCHEDULE is {_setting(group)}"
-    return obstacle(group, tensors, rows)
+    return _obstacle(group, [hidden], rows, hidden.shape[-1])
+
+
+def why_not_eager(tensors: Sequence[Tensor]) -> str | None:
+    """The schedule's transfers outlive the ops that start them, which no tracer can follow."""
+    if torch.compiler.is_compiling():
+        return "torch.compile orders the ops itself"
+    if is_capturing(tensors[0].device):
+        return "a graph is being captured"
+    if _is_watched() or torch.jit.is_tracing() or torch_compat.in_forward_mode_ad():
+        return "a dispatch mode or a tracer watches the ops"
+    if not all(map(_is_plain, tensors)):
+        return "it is given a tensor subclass"
+    return None
+
+
+def may_have_run(group: Group) -> bool:
+    return _MAY_HAVE_RUN in _answers(group)
+
+
+def forget(group: Group) -> None:
+    """After the link has changed. All ranks call this together."""
+    _answers(group).clear()
 
 
 def describe_stretch(choice: Pipelining | str) -> str:
@@ -111,41 +124,27 @@ def describe_stretch(choice: Pipelining | str) -> str:
 
 
 def describe_layers(group: Group) -> str:
-    """What the layers outside a stretch have done of late, for a report."""
-    latest = _answers(group).get(_LATEST, "there are too few tokens, or no gradients")
+    """What the layers outside a stretch have done of late."""
+    latest = _answers(group).get(_LATEST, f"{_FEW_TOKENS}, or no gradients")
     if isinstance(latest, str):
         return f"overlap within each op only: {latest}"
     return "deferred weight gradients" + ", early re-gathers" * latest.regathers_early
 
 
-def has_run(group: Group) -> bool:
-    """Whether the schedule may have run on this group, so that a backward pass has a backlog."""
-    return _MAY_RUN in _answers(group)
+def _for_layer(group: Group, linear: Linear, input: Tensor, rows: int) -> Deferral | str:
+    reason = _obstacle(group, [input, *linear.weights], rows, linear.width)
+    if reason is not None:
+        return reason
+    deferral = _deferral(group)
+    if _setting(group) or not _is_timed(group, input):
+        return deferral
+    name = _size_class("a layer", [linear], rows)
+    timed = _once(group, (name, deferral), lambda: trials.time_layer(name, linear, rows, deferral))
+    return timed or _NOT_FASTER
 
 
-def why_not_eager(tensors: Sequence[Tensor]) -> str | None:
-    """The schedule's transfers outlive the ops that start them, which no tracer can follow."""
-    if torch.compiler.is_compiling():
-        return "torch.compile orders the ops itself"
-    if is_capturing(tensors[0].device):
-        return "a graph is being captured"
-    if is_watched() or torch.jit.is_tracing() or torch_compat.in_forward_mode_ad():
-        return "a dispatch mode or a tracer watches the ops"
-    if not all(map(is_plain, tensors)):
-        return "it is given a tensor subclass"
-    return None
-
-
-def is_watched() -> bool:
-    return bool(torch_compat.active_dispatch_modes()) or torch_compat.functorch_level() is not None
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and not tensor.is_neg()
-
-
-def obstacle(group: Group, tensors: Sequence[Tensor], rows: int) -> str | None:
-    """Why no part of the schedule runs on these tensors, which hold `rows` tokens in all."""
+def _obstacle(group: Group, tensors: Sequence[Tensor], rows: int, width: int) -> str | None:
+    """Why no part of the schedule runs."""
     setting = _setting(group)
     if setting == "off":
         return "TP_LAYERS_SCHEDULE is off"
@@ -153,31 +152,53 @@ def obstacle(group: Group, tensors: Sequence[Tensor], rows: int) -> str | None:
         return "there is one rank"
     if setting is None and rows < SMALL_ROWS * group.size:
         return _FEW_TOKENS
-    reason = why_not_eager(tensors) or _why_link_needs_none(group, tensors[0], setting)
+    reason = why_not_eager(tensors) or _why_link_needs_none(group, tensors[0], width)
     if reason is None:
-        _answers(group)[_MAY_RUN] = True
+        _answers(group)[_MAY_HAVE_RUN] = True
     return reason
 
 
-def _why_link_needs_none(group: Group, like: Tensor, setting: str | None) -> str | None:
+def _why_link_needs_none(group: Group, like: Tensor, width: int) -> str | None:
+    setting = _setting(group)
     forced = group.backend or settings.backend()
     is_timed = _is_timed(group, like)
     topic = f"schedule {setting or 'auto'}, holding {_deferral(group).most_bytes or 'auto'} bytes"
 
     def ask(transport: Any) -> str | None:
-        transport.wire.compare("choosing a schedule", topic)
-        if setting is not None:
+        wire = transport.wire
+        wire.compare("choosing a schedule", topic)
+        if setting is not None or is_timed:
             return None
         if forced is not None and not (transport.name == forced and transport.overlaps):
             return f"the backend {forced} has a schedule of its own"
-        wire = transport.wire
         # CPU ranks that share no memory talk through the network, whatever their hosts are called.
-        if not is_timed and (wire.board is not None if like.is_cpu else len(set(wire.hosts)) == 1):
-            return "the ranks share a host, whose link is fast"
-        return None
+        is_one_host = wire.board is not None if like.is_cpu else len(set(wire.hosts)) == 1
+        return "the ranks share a host, whose link is fast" if is_one_host else None
 
     key = topic, forced, is_timed, like.device
-    return _once(group, key, lambda: group.consult(like, topic, ask))
+    reason = _once(group, key, lambda: group.consult(like, topic, ask))
+    if reason or setting or is_timed or not like.is_cpu or not _may_measure():
+        return reason
+    kind = like.dtype, width, group.compress or settings.compress()
+    is_slow = _once(group, kind, lambda: link_load.is_slow(group, like.detach(), width))
+    return None if is_slow else "the link is fast"
+
+
+def _may_measure() -> bool:
+    return settings.tune() is not False and not torch.are_deterministic_algorithms_enabled()
+
+
+def _is_timed(group: Group, like: Tensor) -> bool:
+    is_fixed = group.backend or group.chunks or settings.backend() or settings.chunks()
+    return not is_fixed and tuning.is_on(like.device)
+
+
+def _is_watched() -> bool:
+    return bool(torch_compat.active_dispatch_modes()) or torch_compat.functorch_level() is not None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and not tensor.is_neg()
 
 
 def _setting(group: Group) -> str | None:
@@ -194,25 +215,18 @@ def _deferral(group: Group) -> Deferral:
         raise group.refuse(error) from None
 
 
-def _is_timed(group: Group, like: Tensor) -> bool:
-    is_fixed = group.backend or group.chunks or settings.backend() or settings.chunks()
-    return not is_fixed and tuning.is_on(like.device)
-
-
 def _size_class(kind: str, linears: Sequence[Linear], rows: int) -> str:
+    """As in `tuning.size_class`, it may hold only what all ranks agree on."""
     plan = linears[0].plan
     assert plan.group is not None
-    dtype = linears[0].weights[0].dtype
     codec = plan.group.compress or settings.compress()
+    dtype = f"{linears[0].weights[0].dtype}{f' as {codec}' if codec else ''}"
+    tokens = f"up to {1 << (rows - 1).bit_length()} {'sharded ' * plan.sequence_parallel}tokens"
     layers = ", ".join(
         f"{'column' if linear.is_column else 'row'} {linear.plan.features or 'of unknown size'}"
         for linear in linears
     )
-    tokens = "sharded" if plan.sequence_parallel else "whole"
-    return (
-        f"{kind} ({dtype}{f' as {codec}' if codec else ''}, up to {1 << (rows - 1).bit_length()} "
-        f"{tokens} tokens, width={linears[0].width}, {layers})"
-    )
+    return f"{kind} ({dtype}, {tokens}, width={linears[0].width}, {layers})"
 
 
 def _answers(group: Group) -> dict[object, Any]:

@@ -11,7 +11,6 @@ A matmul's node has a `use`, its `rows` and their `splits`. Its first input is t
 output, and it saves X and then the weights.
 """
 
-import os
 from typing import Any
 
 import torch
@@ -25,13 +24,13 @@ from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
 from tp_layers.schedule.backlog import Backlog, Job, Transfer, backlog_of
-from tp_layers.schedule.layer import Deferral, Linear, Use, stacked
+from tp_layers.schedule.layer import Deferral, Linear, Use, product, stacked
 from tp_layers.schedule.lookahead import Node
 
-_HELD_MATRICES = float(
-    os.environ.get("HELD", 4)
-)  # by default, deferred work may hold so many [tokens, width]
-_JOBS = 4  # of one weight gradient, so that it delays the next transfer by little
+_HELD_MATRICES = 6  # by default, deferred work may hold so many [tokens, width]
+# On a CPU, of one weight gradient, so that it delays the next transfer by little. An accelerator
+# would lose more by adding to the whole gradient once for each.
+_JOBS = 4
 
 
 class WeightNode(torch.autograd.Function):
@@ -89,10 +88,11 @@ def column_backward(node: Node, backlog: Backlog, dy: Tensor) -> Transfer | None
         backlog.kept.pop(node, None)
     if node.needs_input_grad[1]:
         weight = _weight(node, backlog, weights)
+        work = use.work(node.rows)
+        backlog.before_start(dy, work)
         pending = open_ops.start_matmul_reduce(
             use.group, dy, weight, node.splits, use.deferral.pieces
         )
-        work = use.work(node.rows)
         backlog.worked(work)
         elements = node.rows * use.width * (1 if use.plan.sequence_parallel else 2)
         dgrad = backlog.started(pending, elements, work * 3 // 4 if use.chunks == 1 else work // 2)
@@ -106,6 +106,7 @@ def start_row_backward(use: Use, backlog: Backlog, dy: Tensor, splits: Any) -> T
     if splits is None:
         # The residual stream has the same gradient, and a fused norm's backward may overwrite it.
         return _at_hand(dy.clone())
+    backlog.before_start(dy)
     pending = open_ops.start_gather(use.group, dy, splits, Op.OPEN_ALL_GATHER_MATMUL)
     return backlog.started(pending, sum(splits) * use.width)
 
@@ -114,27 +115,27 @@ def row_backward(node: Node, backlog: Backlog, dy: Tensor | Transfer) -> Tensor 
     """Returns δX = gather(δY) W, and queues δW = gather(δY)ᵀ X. δY may be on its way already."""
     use = node.use
     x, *weights = node.saved_tensors
-    dx = weight = None
-    if node.needs_input_grad[1]:
-        weight = _weight(node, backlog, weights)
-        dx = weight.matrix.new_empty(node.rows, use.shape[1])
+    weight = _weight(node, backlog, weights) if node.needs_input_grad[1] else None
     if isinstance(dy, Tensor) and weight is not None and node.splits is not None:
-        assert dx is not None
         pieces = use.deferral.pieces
-        pending = open_ops.start_gather_matmul(use.group, dy, weight, dx, node.splits, pieces)
+        backlog.before_start(dy)
+        pending = open_ops.start_gather_matmul(use.group, dy, weight, None, node.splits, pieces)
         arriving = backlog.started(pending, node.rows * use.width)
-        _regather_next(backlog)
-        backlog.worked(use.work(node.rows))
-        whole = backlog.wait(arriving)
+        is_ahead = dy.is_cpu  # an accelerator has yet to launch the gather's later pieces
+        if is_ahead:
+            _regather_next(backlog)
+        backlog.worked(use.work(node.rows) if is_ahead or pieces else 0)
+        dx, whole = backlog.wait(arriving)
+        if not is_ahead:
+            backlog.worked(0 if pieces else use.work(node.rows))
+            _regather_next(backlog)
     else:
-        arriving = (
-            start_row_backward(use, backlog, dy, node.splits) if isinstance(dy, Tensor) else dy
-        )
+        if isinstance(dy, Tensor):
+            dy = start_row_backward(use, backlog, dy, node.splits)
+        whole = backlog.wait(dy)
         _regather_next(backlog)
-        whole = backlog.wait(arriving)
-        if weight is not None and dx is not None:
-            weight.multiply(whole, dx)
-            backlog.worked(use.work(node.rows))
+        dx = None if weight is None else product(whole, weight, None)
+        backlog.worked(0 if weight is None else use.work(node.rows))
     if _needs_wgrad(node):
         _defer(node, backlog, _at_hand(whole), Transfer(Pending(lambda: as_rows(x))), whole)
     return dx
@@ -173,6 +174,7 @@ def _regather(node: Node, backlog: Backlog, shard: Tensor) -> Any:
     if node not in backlog.kept:
         use = node.use
         op = Op.ALL_GATHER_WEIGHT_GRAD
+        backlog.before_start(shard)
         pending = open_ops.start_gather(use.group, as_rows(shard), node.splits, op)
         backlog.kept[node] = backlog.started(pending, node.rows * use.width)
     return backlog.kept[node]
@@ -217,7 +219,7 @@ def _defer(node: Node, backlog: Backlog, dy: Transfer, x: Transfer, like: Tensor
 
         return Job(owner, run, use.work(rows), nbytes, x.due)
 
-    sizes = split_sizes(node.rows, max(1, _JOBS // use.chunks))
+    sizes = split_sizes(node.rows, max(1, _JOBS // use.chunks) if like.is_cpu else 1)
     jobs = [job(sum(sizes[:index]), rows, 0) for index, rows in enumerate(sizes)]
     jobs[-1].nbytes = node.rows * sum(use.shape) * like.itemsize
     torch_compat.set_sequence_nr(owner, backlog.ahead.deadline(torch_compat.sequence_nr(node)))

@@ -31,16 +31,16 @@ class Handoff:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.transfers: list[Pending[Tensor]] = []
+        self.transfers: list[Pending[Any]] = []
 
-    def wait(self) -> Tensor:
+    def wait(self) -> Any:
         return self.transfers.pop().wait()
 
 
 class Start(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, handoff: Handoff, move: Callable[[Tensor], Pending[Tensor]]
+        ctx: Any, x: Tensor, handoff: Handoff, move: Callable[[Tensor], Pending[Any]]
     ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.handoff = handoff
@@ -102,7 +102,7 @@ class MatmulAndStart(torch.autograd.Function):
 
 
 class WaitAndMatmul(torch.autograd.Function):
-    """A Column's second half, after a Start that took `shard`."""
+    """A Column's second half, after a Start that took `shard`. Its transfer does the GEMM."""
 
     @staticmethod
     def forward(
@@ -112,17 +112,14 @@ class WaitAndMatmul(torch.autograd.Function):
         bias: Tensor | None,
         handoff: Handoff,
         use: Use,
-        weight: Weight,  # `weights`, stacked
         weights: tuple[Tensor, ...],
         shard: Tensor,
         splits: list[int] | None,
     ) -> Tensor:
-        whole = handoff.wait()
+        out, whole = handoff.wait()
         saved = shard if use.regathers else whole
         deferred_wgrad.remember(ctx, use, saved, weights, len(whole), splits)
         ctx.handoff = handoff
-        out = whole.new_empty(len(whole), use.shape[0])
-        weight.multiply(whole, out, bias)
         return out
 
     @staticmethod
@@ -132,4 +129,4 @@ class WaitAndMatmul(torch.autograd.Function):
         dgrad = deferred_wgrad.column_backward(ctx, backlog, dy)
         if dgrad is not None:
             backlog.kept[ctx.handoff] = dgrad
-        return None, None, dy.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 6
+        return None, None, dy.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 5

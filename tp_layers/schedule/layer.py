@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tp_layers.autograd import Plan
+from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.runtime.group import Group
 
 
@@ -70,3 +71,9 @@ class Use:
 
 def stacked(weights: Sequence[Tensor]) -> Tensor:
     return weights[0] if len(weights) == 1 else torch.cat(list(weights))
+
+
+def product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(len(x), weight.matrix.shape[1])
+    weight.multiply(x, out, bias)
+    return out

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from tp_layers.autograd import autocast
-from tp_layers.kernels import open_ops, torch_compat
+from tp_layers.kernels import open_ops, settings, torch_compat
 from tp_layers.kernels.comm.call import Op
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.compute.gemm import Weight
@@ -23,7 +23,7 @@ from tp_layers.kernels.validation import check_like
 from tp_layers.schedule import deferred_wgrad, halves
 from tp_layers.schedule.backlog import Backlog, Transfer
 from tp_layers.schedule.chunks import Chunks
-from tp_layers.schedule.layer import Deferral, Linear, stacked
+from tp_layers.schedule.layer import Deferral, Linear, product, stacked
 from tp_layers.schedule.order import best_order
 
 
@@ -54,8 +54,7 @@ def run(chunks: Chunks, inputs: list[Any], steps: Sequence[Step], deferral: Defe
         costs[-1] += cost if half.gathers else 0
         stages[-1].append(half.wait)
 
-    # Megatron sets this, so that its transfers start before the GEMMs that are to hide them.
-    one_queue = not inputs[0].is_cpu and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+    one_queue = settings.has_one_queue(inputs[0].device.type)
     latest_starts: list[Any] = [None] * chunks.count
     for stage, index in best_order(tuple(costs), chunks.count, one_queue):
         for function in stages[stage]:
@@ -97,16 +96,6 @@ class _Halves:
     def wait(self, link: Tensor, index: int) -> Tensor:
         raise NotImplementedError
 
-    def _start_gather(self, x: Tensor, index: int, op: Op) -> Tensor:
-        splits = self.chunks.splits(index)
-
-        def move(shard: Tensor) -> Pending[Tensor]:
-            if splits is None:
-                return Pending.done(shard)
-            return open_ops.start_gather(self.chunks.group, shard, splits, op)
-
-        return halves.Start.apply(x, self.handoffs[index], move)
-
 
 class _Sum(_Halves):
     gathers = False
@@ -133,14 +122,18 @@ class _Gather(_Halves):
     gathers = True
 
     def start(self, x: Tensor, index: int) -> Tensor:
-        return self._start_gather(x, index, Op.ALL_GATHER)
+        splits: Any = self.chunks.splits(index)
+        move = functools.partial(
+            open_ops.start_gather, self.chunks.group, splits=splits, op=Op.ALL_GATHER
+        )
+        return halves.Start.apply(x, self.handoffs[index], move)
 
     def wait(self, link: Tensor, index: int) -> Tensor:
         rank = self.chunks.group.rank
-        splits = self.chunks.splits(index)
+        splits: Any = self.chunks.splits(index)
 
         def adjoint(backlog: Backlog, grad: Tensor) -> Transfer:
-            return Transfer(Pending.done(grad if splits is None else grad.split(splits)[rank]))
+            return Transfer(Pending.done(grad.split(splits)[rank]))
 
         return halves.Wait.apply(link, self.handoffs[index], adjoint)
 
@@ -172,10 +165,18 @@ class _Column(_Layer):
     def start(self, x: Tensor, index: int) -> Tensor:
         x = self.checked(x)
         self._shards[index] = x.detach()
-        return self._start_gather(x, index, Op.OPEN_ALL_GATHER_MATMUL)
+        splits = self.chunks.splits(index)
+        bias = None if self.bias is None else self.bias.detach()
+
+        def move(shard: Tensor) -> Pending[tuple[Tensor, Tensor]]:
+            if splits is None:
+                return Pending(lambda: (product(shard, self.weight, bias), shard))
+            return open_ops.start_gather_matmul(self.use.group, shard, self.weight, bias, splits)
+
+        return halves.Start.apply(x, self.handoffs[index], move)
 
     def wait(self, link: Tensor, index: int) -> Tensor:
-        layer = self.handoffs[index], self.use, self.weight, self.weights
+        layer = self.handoffs[index], self.use, self.weights
         rows = self._shards.pop(index), self.chunks.splits(index)
         return halves.WaitAndMatmul.apply(self.token, link, self.bias, *layer, *rows)
 

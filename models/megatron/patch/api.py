@@ -1,8 +1,9 @@
 """Swapping the fused layers into Megatron, and out again.
 
 The layers get a new `forward`. Their classes, parameters and state dicts stay stock's, so
-checkpoints and code that checks a layer's class are unaffected. `patch_megatron` also pipelines
-the transformer layers (stretch/), installs compat/'s repairs, and on a CPU reroutes the collectives of small_collectives.py.
+checkpoints and code that checks a layer's class are unaffected. `patch_megatron` also pipelines the
+transformer layers (stretch/), installs compat/'s repairs, and on a CPU reroutes the collectives of
+small_collectives.py.
 
 Megatron is imported only by the functions, so that `enable_megatron_on_cpu` can still come first.
 """

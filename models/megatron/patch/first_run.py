@@ -55,7 +55,8 @@ class _FirstRun:
         self.cancel()
         outcomes = self.outcomes | dict.fromkeys(self.waiting, "its forward was not called")
         report = survey(model, outcomes)
-        report.across_layers = self._across_layers(model, report.swapped)
+        fused = [name for name in report.swapped if name not in report.not_overlapped]
+        report.across_layers = self._across_layers(model, fused) if fused else {}
         place, speaks = _place(model)
         if not speaks or not (report.swapped or report.left):
             return
@@ -73,14 +74,10 @@ class _FirstRun:
         pipelined = tuple(f"{name}." for name, how in found.items() if how.startswith(PIPELINED))
         for name in fused:
             layer = model.get_submodule(name)
-            if isinstance(layer, families.CLASSES) and not families.no_overlap_reason(layer):
-                if not name.startswith(pipelined) and name not in self.joined:
-                    group = group_of(getattr(layer, "tp_group", None))
-                    return found | {
-                        "other linear layers" if pipelined else "linear layers": describe_layers(
-                            group
-                        )
-                    }
+            is_alone = not name.startswith(pipelined) and name not in self.joined
+            if is_alone and isinstance(layer, families.CLASSES):
+                how = describe_layers(group_of(getattr(layer, "tp_group", None)))
+                return found | {"other linear layers" if pipelined else "linear layers": how}
         return found
 
 

@@ -19,6 +19,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
+from schedules import deferrals, force, stretches
 from torch import nn
 
 from tp_layers import stats
@@ -28,7 +29,6 @@ from tp_layers.models.megatron.compat import repairs
 
 from megatron_models import DEVICE, LENGTH, OLDEST, VOCABULARY, build, start, token_losses
 from ranks import on_ranks, run_ranks
-from schedules import deferrals, force, stretches
 
 DROPOUT = {"hidden_dropout": 0.2, "attention_dropout": 0.2}
 FUSION = {"gradient_accumulation_fusion": True}

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
-from simulator import calibration, lstm
+from simulator import blocks, calibration, lstm
 from simulator.cases import LLAMA_8B, LLAMA_70B, async_tp_gain, decoding, speed_ups
 from simulator.fake_gpu import RaceError
 from simulator.timeline import AT_500_W, AT_650_W, ETHERNET, PCIE, SLOW_PCIE
@@ -61,6 +61,21 @@ ROWS = [
 ]
 
 
+BLOCK_ROWS = {  # the hosts, the ranks, and options
+    "TP 8, NVLink": (NVLINK, 8, {}),
+    "TP 2, PCIe": (ON_PCIE, 2, {}),
+    "TP 2, PCIe, many hardware queues": (hosts(PCIE, SLOW_PCIE, one_queue=False), 2, {}),
+    "TP 4, PCIe": (ON_PCIE, 4, {}),
+    "TP 2, PCIe, no sequence parallelism": (ON_PCIE, 2, {"sequence_parallel": False}),
+    "TP 16, two hosts": (NVLINK, 16, {}),
+}
+
+
+def _predict_blocks(name):
+    machines, ranks, options = BLOCK_ROWS[name]
+    return [ratios for m in MODELS for ratios in blocks.speed_ups(machines, ranks, m, **options)]
+
+
 def _predict(index):
     return [ROWS[index].predict(model) for model in MODELS]
 
@@ -91,10 +106,24 @@ def show_predictions():
     return losing
 
 
+def show_blocks():
+    """Returns the names of the rows in which the default loses to overlap within each op."""
+    print(f"\nPREDICTED for {blocks.LAYERS} whole layers: overlap within each op, then the default")
+    print(f"{'':40}" + "".join(f"{model.name:>26}" for model in MODELS), flush=True)
+    losing = []
+    with multiprocessing.get_context("fork").Pool(min(8, os.cpu_count())) as pool:
+        for name, found in zip(BLOCK_ROWS, pool.imap(_predict_blocks, BLOCK_ROWS), strict=True):
+            cells = (f"{min(ratios):.2f}–{max(ratios):.2f}×" for ratios in found)
+            print(f"{name:40}" + "".join(f"{cell:>13}" for cell in cells), flush=True)
+            if any(found[at + 1][0] < NO_LOSS * found[at][0] for at in (0, 2)):
+                losing.append(f"{name}, whole layers")
+    return losing
+
+
 def main():
     try:
         show_the_instrument()
-        failed = show_predictions() + lstm.show()
+        failed = show_predictions() + show_blocks() + lstm.show()
     except RaceError as error:
         print(f"simulate: a race: {error}")
         return 1
@@ -103,4 +132,5 @@ def main():
     return int(bool(failed))
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

@@ -26,6 +26,7 @@ from tp_layers.kernels.backends import Backend
 from tp_layers.kernels.comm.p2p import CONTROL_TAG
 from tp_layers.kernels.runtime import tuning
 from tp_layers.kernels.runtime.trial import Trial
+from tp_layers.schedule import choice
 
 from simulator import timeline
 from simulator.trace import Barrier, Collective, Gemm, MemoryPass, Messages, Stream, Trace, races
@@ -373,6 +374,7 @@ def _stand_ins(gpu):
     yield mock.patch.multiple(
         custom_op, _active_modes=lambda: 0, _PLAIN={*custom_op._PLAIN, FakeTensor}
     )
+    yield mock.patch.multiple(choice, _is_watched=lambda: False, _is_plain=lambda tensor: True)
 
 
 @contextlib.contextmanager
@@ -381,6 +383,7 @@ def fake_gpu(machine, ranks, **environment):
     if not hasattr(dist.Backend, "FAKE_NCCL"):
         dist.Backend.register_backend("fake_nccl", _Nccl, devices=["cuda"])
     gpu, counted = Gpu(machine, ranks), {}
+    environment.setdefault("TP_LAYERS_SCHEDULE", "off")  # blocks.py alone has a whole graph
 
     def count_calls(frame, event, argument):
         if event == "call":

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from schedules import deferrals, force, stretches
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -16,7 +17,6 @@ from tp_layers import parallelize
 from tp_layers.kernels import log
 
 from ranks import on_ranks
-from schedules import deferrals, force, stretches
 from unsharded import CLOSE, batch, decoder, full, grads, same_step, shaken, twins, with_lora
 
 THROUGH = ["sum column", "row column row column", "row column row gather"]

@@ -79,7 +79,7 @@ class Route:
         if audit.is_watching() or terms.dim() != 3 or has_hooks(embedding) or has_hooks(None):
             return False
         rows = terms.shape[:-1].numel()
-        return not choice.why_no_stretch(self.blocks.group, [terms], rows) and self.is_open(
+        return not choice.why_no_stretch(self.blocks.group, terms, rows) and self.is_open(
             self.modules[0]
         )
 
@@ -231,7 +231,7 @@ class _Run:
         pipelining: Pipelining,
         route: Route | None,
     ) -> Tensor:
-        """Runs the stretch as far beyond its block as it may go, and returns that block's output."""
+        """Runs the stretch as far beyond its block as it may go. Returns that block's output."""
         following = None
         if route is not None:
             following = [*route.modules, None][route.modules.index(module) + 1]

@@ -69,15 +69,19 @@ class Symbol:
         self.part = program.part
         self.on_features = on_features  # all tokens of this rank's features, and not the reverse
 
+    @property
+    def is_out_of_reach(self) -> bool:
+        """What precedes the attention is computed by the stretch before, and not kept."""
+        return self.part == START < self.program.part and self is not self.program.input
+
     def apply(self, function: Any, *arguments: Any) -> "Symbol":
         for argument in arguments:
             if not isinstance(argument, Symbol | int | float | str | None):
                 raise UnknownBlock(f"it combines its tokens with a {type(argument).__name__}")
             if isinstance(argument, Symbol) and argument.on_features != self.on_features:
                 raise UnknownBlock("it combines its MLP's features with its tokens")
-            if isinstance(argument, Symbol) and argument.part == START < self.program.part:
-                if argument is not self.program.input:  # the stretch before may have computed it
-                    raise UnknownBlock("its attention and its MLP share a norm")
+            if isinstance(argument, Symbol) and argument.is_out_of_reach:
+                raise UnknownBlock("its attention and its MLP share a norm")
         if self.on_features and self.program.part != ON_FEATURES:
             raise UnknownBlock("it uses its MLP's features twice")
         result = Symbol(self.program, self.on_features)

@@ -24,9 +24,11 @@ _REDUCTIONS = (
 )
 
 
-def may_join_embedding(embedding: Any) -> bool:
+def may_join_embedding(model: Any) -> bool:
+    embedding = model.embedding
     return not (
-        recognition.why_not_stock(embedding, LanguageModelEmbedding)
+        not len(model.decoder.layers)
+        or recognition.why_not_stock(embedding, LanguageModelEmbedding)
         or recognition.why_not_stock(embedding.word_embeddings, VocabParallelEmbedding)
         or embedding.tokentype_embeddings is not None
         or (embedding.config.sequence_parallel and not embedding.scatter_to_sequence_parallel)
@@ -106,9 +108,9 @@ class Head:
         answers = [logits]  # the loss overwrites or drops them
 
         def head(x: Tensor, *args: Any, weight: Any = None, **options: Any) -> Any:
-            if answers and x is normed and weight is self._weight and not args:
-                if not any(options.values()):
-                    return answers.pop(), None
+            is_expected = x is normed and weight is self._weight
+            if answers and is_expected and not args and not any(options.values()):
+                return answers.pop(), None
             return type(self._layer).forward(self._layer, x, *args, weight=weight, **options)
 
         route.enter_context(

@@ -65,10 +65,9 @@ def _model_forward(stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
     )
     own = Route(model.decoder, model) if is_known else None
     with route.taking(own):
-        if own and model.pre_process and len(model.decoder.layers):
-            if ends.may_join_embedding(model.embedding):
-                forward = functools.partial(_embedding_forward, own, model.embedding)
-                own.enter_context(shadowed(model.embedding, forward=forward))
+        if own and model.pre_process and ends.may_join_embedding(model):
+            forward = functools.partial(_embedding_forward, own, model.embedding)
+            own.enter_context(shadowed(model.embedding, forward=forward))
         return stock(model, *args, **kwargs)
 
 
@@ -146,11 +145,8 @@ def _attend(layer: Any, hidden: Tensor, qkv: Tensor | None, options: dict[str, A
 def _run_onwards(layer: Any, stretch: Stretch, input: Tensor, own: Route | None) -> Tensor:
     """Runs the stretch as far beyond its layer as it may go, and returns that layer's output."""
     following = None if own is None else own.following(layer)
-    if own is not None and following is not None and not recognition.has_hooks(following):
-        if _group_of(following) is not None and not isinstance(
-            _choose(following, stretch.like), str
-        ):
-            return _run_into(following, stretch, input, own)
+    if own is not None and following is not None and _may_enter(following, stretch.like):
+        return _run_into(following, stretch, input, own)
     if own is not None and following is None and own.model and ends.may_join_head(own.model):
         head = ends.Head(stretch, own.model)
         logits: Any = stretch.run(input)
@@ -159,6 +155,12 @@ def _run_onwards(layer: Any, stretch: Stretch, input: Tensor, own: Route | None)
         return output
     stretch.run(input)
     return stretch.joined(stretch.stream)
+
+
+def _may_enter(layer: Any, hidden: Tensor) -> bool:
+    if _group_of(layer) is None or recognition.has_hooks(layer):
+        return False
+    return isinstance(_choose(layer, hidden), Pipelining)
 
 
 def _run_into(layer: Any, stretch: Stretch, input: Tensor, own: Route) -> Tensor:
@@ -193,7 +195,7 @@ def _choose(layer: Any, hidden: Tensor) -> Pipelining | str:
     group = _group_of(layer)
     assert group is not None
     rows = hidden.shape[:-1].numel() * (group.size if layer.config.sequence_parallel else 1)
-    reason = choice.why_no_stretch(group, [hidden], rows) or recognition.why_not_layer(layer)
+    reason = choice.why_no_stretch(group, hidden, rows) or recognition.why_not_layer(layer)
     reason = reason or recognition.why_not_dataflow(layer, inspect.unwrap(type(layer).forward))
     if reason is not None:
         return reason

@@ -93,7 +93,7 @@ class Stretch:
         self.steps.append(self._joiner)
 
     def run(self, whole: Tensor) -> Tensor | None:
-        """whole [sequence, batch, n] -> the output of the Column that ends the steps, if one does."""
+        """[sequence, batch, n] -> the output of the Column that ends the steps, or None."""
         stretch.run(self.chunks, self.chunks.of_whole(whole), self.steps, self._deferral)
         self.steps.clear()
         for layer in self._linears:
