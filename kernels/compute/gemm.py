@@ -28,6 +28,7 @@ _FASTER_THAN_TORCH = {
     torch.bfloat16: ("avx512_bf16",),
     torch.float16: (),
 }
+_active_modes = torch_compat.optional("active_dispatch_modes", lambda: 0)
 _FEWEST_ROWS = 8  # below this, torch's matrix-vector kernels beat packing
 _REUSED_PACKING_FLOATS = 2 << 20
 # Packing buffers whose Weights are gone. Reusing one is faster than touching fresh pages.
@@ -49,7 +50,7 @@ def cpu_must_widen(dtype: torch.dtype) -> bool:
 
 
 def _takes_native_route(operand: Tensor, rows: int) -> bool:
-    if not native.handles(operand):
+    if not native.handles(operand) or _active_modes():  # a FLOP counter sees only torch's GEMM
         return False
     return cpu_must_widen(operand.dtype) or (
         rows >= _FEWEST_ROWS

@@ -81,6 +81,7 @@ def fastest(
     device: torch.device,
     on_wire: Callable[[Callable[[Wire], Any]], Any],  # returns its argument's result
     prepare: Callable[[], None] = lambda: None,  # only if there is no stored choice
+    margin: float = _MARGIN,
 ) -> str:
     """The name of the stored or the fastest run. The first is the safe one, and wins a near tie."""
 
@@ -97,7 +98,7 @@ def fastest(
         seconds = dict(zip(runs, map(max, zip(*by_rank, strict=True)), strict=True))
         best = min(seconds, key=seconds.__getitem__)
         safest = next(iter(seconds))
-        if seconds[best] >= _MARGIN * seconds[safest]:
+        if seconds[best] >= margin * seconds[safest]:
             best = safest
         winner = from_first_rank(lambda: tuning_cache.store(key, best))
         how = ", ".join(f"{candidate}: {1e3 * t:.3f} ms" for candidate, t in seconds.items())

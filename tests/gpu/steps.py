@@ -95,6 +95,9 @@ def megatron(device):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     check_megatron(Setting(None, dtype, device))
     say("three steps match stock Megatron's")
+    os.environ["TP_LAYERS_SCHEDULE"] = "stretch"
+    check_megatron(Setting(None, dtype, device))
+    say("so do three with overlap across layers")
 
 
 def triton_under_stress(device):

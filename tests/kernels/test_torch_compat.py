@@ -69,6 +69,23 @@ def test_every_name_resolves():
         except RuntimeError as error:  # a build without CUDA
             return "detector" in str(error)
 
+    def in_backward():
+        leaf = torch.ones((), requires_grad=True)
+        leaf.register_hook(lambda _: found.append(compat.in_backward()))
+        leaf.backward()
+        return found.pop() and not compat.in_backward()
+
+    def has_saved_tensors_hooks():
+        with torch.autograd.graph.save_on_cpu():
+            inside = compat.has_saved_tensors_hooks()
+        return inside and not compat.has_saved_tensors_hooks()
+
+    def is_compiled():
+        module = nn.Identity()
+        module.compile()
+        return compat.is_compiled(module)
+
+    first, second = (x.sin().grad_fn for _ in range(2))
     found = []
     marked = torch.compiler.assume_constant_result(lambda: 0)
     results = {
@@ -76,6 +93,11 @@ def test_every_name_resolves():
         "version": compat.version(torch.ones(1).add_(1)) == 1,
         "gradient_hooks": compat.gradient_hooks(x) == [abs],
         "post_accumulate_grad_hooks": compat.post_accumulate_grad_hooks(x) == [print],
+        "sequence_nr": compat.sequence_nr(first) < compat.sequence_nr(second),
+        "set_sequence_nr": compat.set_sequence_nr(first, 7) or compat.sequence_nr(first) == 7,
+        "in_backward": in_backward(),
+        "has_saved_tensors_hooks": has_saved_tensors_hooks(),
+        "is_compiled": not compat.is_compiled(lstm) and is_compiled(),
         "in_forward_mode_ad": in_forward_mode_ad(),
         "wrap_unscale": wrap_unscale(),
         "wrap_clipping": wrap_clipping(),

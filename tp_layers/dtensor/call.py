@@ -25,7 +25,7 @@ class Call:
         self.vocabulary = 0  # that head's size
         # How each block has run. Activation checkpointing must run it the same way again.
         self.stretches: dict[str, Any] = {}
-        self.route: Any = None  # while a module runs its list of blocks: stretch/route.py
+        self.routes: dict[str, Any] = {}  # of the lists of blocks that are running
 
     def part(self, regions: list[str]) -> "Call":
         """For one run of these lists of blocks. A model may make several, of different shapes."""

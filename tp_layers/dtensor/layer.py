@@ -45,8 +45,10 @@ class Layer:
 
     @property
     def route(self) -> Any:
+        """That of the one list of blocks whose module is running."""
         call = None if self.calls is None else self.calls.current
-        return None if call is None else call.route
+        routes = [] if call is None else list(call.routes.values())
+        return routes[0] if len(routes) == 1 else None
 
     @property
     def is_gathered(self) -> bool:

@@ -9,6 +9,7 @@ import functools
 import math
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from tp_layers.collectives import gather_tokens, split_tokens
@@ -92,7 +93,8 @@ class Region:
     def _gather(self, shard: Tensor) -> Tensor:
         assert self.leading is not None
         call: Any = self.calls.current
-        rows = None if call.route is None else call.route.take(self, shard)
+        route = None if torch.compiler.is_compiling() else call.routes.get(self.name)
+        rows = None if route is None else route.take(self, shard)
         if rows is None:
             rows = gather_tokens(shard.flatten(0, -2), self.group, math.prod(self.leading))
         return rows.view(*self.leading, shard.shape[-1])

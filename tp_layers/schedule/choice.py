@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tp_layers.autograd import Plan
 from tp_layers.kernels import settings, torch_compat
-from tp_layers.kernels.capture import is_capturing
+from tp_layers.kernels.capture import is_capturing, is_on_side_stream
 from tp_layers.kernels.comm.call import SMALL_ROWS
 from tp_layers.kernels.runtime import tuning
 from tp_layers.kernels.runtime.group import Group
@@ -67,6 +67,8 @@ def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelini
     reason = why_no_stretch(group, input, rows) or why_not_eager(list(weights))
     if reason is not None:
         return reason
+    if is_watched():  # selective checkpointing must find our custom ops
+        return "a dispatch mode watches the ops"
     deferral = _deferral(group)
     if _setting(group):
         most = rows // group.size
@@ -85,14 +87,17 @@ def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelini
         return trials.time_stretch(name, linears, rows, counts, deferral, for_layer)
 
     count = _once(group, (name, deferral, len(counts)), time)
+    if not count:
+        _answers(group)[_rejected(input, rows)] = _NOT_FASTER
     return Pipelining(count, deferral) if count else _NOT_FASTER
 
 
 def why_no_stretch(group: Group, hidden: Tensor, rows: int) -> str | None:
-    """What rules out a stretch on these hidden states, whatever the block is like. It is quick."""
+    """What rules out a stretch on these hidden states, whatever the blocks are. It is quick."""
     if _setting(group) in ("wgrad", "regather"):
         return f"TP_LAYERS_SCHEDULE is {_setting(group)}"
-    return _obstacle(group, [hidden], rows, hidden.shape[-1])
+    reason = _obstacle(group, [hidden], rows, hidden.shape[-1])
+    return reason or _answers(group).get(_rejected(hidden, rows))
 
 
 def why_not_eager(tensors: Sequence[Tensor]) -> str | None:
@@ -101,11 +106,17 @@ def why_not_eager(tensors: Sequence[Tensor]) -> str | None:
         return "torch.compile orders the ops itself"
     if is_capturing(tensors[0].device):
         return "a graph is being captured"
-    if _is_watched() or torch.jit.is_tracing() or torch_compat.in_forward_mode_ad():
-        return "a dispatch mode or a tracer watches the ops"
+    if is_on_side_stream(tensors[0].device):
+        return "it runs on a side stream"
+    if _is_traced():
+        return "a tracer records the ops"
     if not all(map(_is_plain, tensors)):
         return "it is given a tensor subclass"
     return None
+
+
+def is_watched() -> bool:
+    return torch_compat.active_dispatch_modes() > 0
 
 
 def may_have_run(group: Group) -> bool:
@@ -193,8 +204,18 @@ def _is_timed(group: Group, like: Tensor) -> bool:
     return not is_fixed and tuning.is_on(like.device)
 
 
-def _is_watched() -> bool:
-    return bool(torch_compat.active_dispatch_modes()) or torch_compat.functorch_level() is not None
+def _is_traced() -> bool:
+    if torch.jit.is_tracing() or torch_compat.in_forward_mode_ad():
+        return True
+    if is_watched():
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        return get_proxy_mode() is not None
+    return torch_compat.functorch_level() is not None
+
+
+def _rejected(hidden: Tensor, rows: int) -> object:
+    return "stretch", (rows - 1).bit_length(), hidden.shape[-1], torch.is_grad_enabled()
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -23,7 +23,7 @@ from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
-from tp_layers.schedule.backlog import Backlog, Job, Transfer, backlog_of
+from tp_layers.schedule.backlog import Backlog, Job, Transfer, backlog_of, running_backlog
 from tp_layers.schedule.layer import Deferral, Linear, Use, product, stacked
 from tp_layers.schedule.lookahead import Node
 
@@ -185,7 +185,7 @@ def _regather_next(backlog: Backlog) -> None:
     for node in backlog.ahead.upcoming:
         use = node.use
         if use.regathers and node not in backlog.kept and _needs_wgrad(node):
-            if not use.may_regather_early or backlog_of(use.group) is not backlog:
+            if not use.may_regather_early or running_backlog(use.group) is not backlog:
                 return
             shard = node.saved_tensors[0]
             # Megatron frees a norm's output that it will recompute, and later fills it in place.

@@ -8,7 +8,6 @@ No step may mix tokens, or draw random numbers.
 
 import enum
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 

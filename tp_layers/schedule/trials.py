@@ -27,6 +27,7 @@ Chooser = Callable[[Tensor, tuple[Tensor, ...], Any, bool, int], Deferral | None
 
 _BLOCKS = 2  # the second one's weight gradients run behind the first one's transfers
 _MOST_WIDTHS = 8  # of a stand-in's features. A head's logits would not fit beside the model's
+_MARGIN = 0.95  # a real block has more Python, and a host that falls behind loses a small gain
 _PER_OP = "overlap within each op"
 
 
@@ -67,7 +68,7 @@ def _fastest(name: str, runs: dict[str, Callable[[], object]], block: "_Block") 
     def on_wire(ask: Callable[[Any], Any]) -> Any:
         return block.group.consult(block.input, "timing", lambda transport: ask(transport.wire))
 
-    return tuning.fastest(name, runs, block.input.device, on_wire)
+    return tuning.fastest(name, runs, block.input.device, on_wire, margin=_MARGIN)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Overlap across layers in Megatron, against stock: every gradient, with dropout on."""
 
+import contextlib
 import logging
 import os
 from collections import Counter
@@ -21,6 +22,7 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from schedules import deferrals, force, stretches
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from tp_layers import stats
 from tp_layers.kernels import log
@@ -248,6 +250,23 @@ def test_a_hook_sees_what_it_would_in_stock(name, wanted):
         return grads, [output.grad for output in outputs]
 
     assert stock_and_ours(run) == wanted
+
+
+@pytest.mark.parametrize("watcher", ["a hook", "a FLOP counter"])
+@on_ranks(2)
+def test_one_rank_alone_may_watch_some_steps(watcher):
+    def run(model):
+        before = gradients(model, TOKENS)
+        watching = contextlib.nullcontext()
+        if dist.get_rank() == 0 and watcher == "a hook":
+            watching = model.decoder.layers[1].mlp.register_forward_hook(lambda *_: None)
+        elif dist.get_rank() == 0:
+            watching = FlopCounterMode(display=False)
+        with watching:
+            during = gradients(model, TOKENS)
+        return before, during, gradients(model, TOKENS)
+
+    assert stock_and_ours(run) == ["sum column", WHOLE, WHOLE] * 2
 
 
 @pytest.mark.parametrize("change", ["a subclass", "a replaced method", "another dataflow"])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from schedules import force, stretches
 
 from tp_layers.models import patch_megatron, patch_model, unpatch_megatron
 
@@ -111,6 +112,25 @@ def test_same_numbers_as_te_and_as_the_local_spec(case):
     calls = fused_calls(lambda: token_losses(fused, TOKENS))
     assert calls == (9 if fused.config.sequence_parallel else 4)  # else only Rows communicate
     assert list(fused.state_dict()) == keys and any("layer_norm_weight" in key for key in keys)
+
+
+@pytest.mark.parametrize("case", list(CASES)[:6])
+@with_te
+def test_overlap_across_layers_gives_tes_numbers(case):
+    start()
+    options = {"hidden_dropout": 0.2, "attention_dropout": 0.2, **CASES[case]}
+    local, stock, fused = build(**options), build_with_te(**options), build_with_te(**options)
+    share_weights(local, stock, fused)
+    wanted = train_from_one_seed(stock)
+    force()
+    patch_megatron()
+    with stretches() as seen:
+        got = train_from_one_seed(fused)
+    torch.testing.assert_close(got, wanted, rtol=2e-2 if "dtype" in options else 2e-5, atol=0)
+    is_recomputed = case == "full recompute"
+    assert {*seen} == (
+        {"row column row"} if is_recomputed else {"sum column", "row column row column"}
+    )
 
 
 @pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tp_layers.models import patch_megatron, unpatch_megatron
+from tp_layers.schedule import vote
 
 from simulator import engine, timeline
 from simulator.cases import BF16, megatron_on
@@ -83,6 +84,7 @@ def _blocks_on(machine, ranks, **environment):
         mock.patch.object(tensor_parallel, "get_cuda_rng_tracker", lambda: generator),
         mock.patch("megatron.core.transformer.mlp.bias_swiglu_impl", _swiglu),
         mock.patch.object(recognition, "_adds_two_branches", lambda *_: True),  # it needs values
+        mock.patch.object(vote, "ranks_agree", lambda *_: True),  # so does this
         contextlib.ExitStack() as stack,
     ):
         parallel_state._GLOBAL_MEMORY_BUFFER = None

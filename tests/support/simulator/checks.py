@@ -14,7 +14,7 @@ from tp_layers.kernels.backends.peer import PeerBackend
 from tp_layers.kernels.comm import p2p
 from tp_layers.kernels.comm.symmetric_memory import SymmetricMemory
 
-from simulator import calibration, fake_gpu, lstm, timeline
+from simulator import blocks, calibration, fake_gpu, lstm, timeline
 from simulator.cases import (
     BF16,
     LLAMA_8B,
@@ -349,3 +349,12 @@ def check_int8_is_one_pass_each_way_and_does_not_race():
         assert forward.names() == ["pack", "all_gather", "unpack", "mm"]
         reduction = ["pack", "all_to_all", "unpack", "addmm", "unpack"]  # X is unpacked meanwhile
         assert backward.names() == ["pack", "all_gather", "mm", *reduction]
+
+
+def check_the_schedule_across_layers_does_not_race_and_gains_with_many_queues():
+    machine = timeline.AT_650_W._replace(link=timeline.PCIE)
+    blocks.traces(machine, 2, LLAMA_8B, ["stretch"], sequence_parallel=False)
+    machine = machine._replace(one_queue=False)
+    found = blocks.traces(machine, 2, LLAMA_8B, ["off", "stretch"], TP_LAYERS_TUNE="0")
+    stock, per_op, ours = (timeline.seconds(trace, machine) for trace in found)
+    assert ours < 0.95 * per_op < stock

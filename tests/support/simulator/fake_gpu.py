@@ -351,6 +351,7 @@ def _stand_ins(gpu):
         get_device_properties=lambda index: SimpleNamespace(uuid=f"GPU-{index}"),
         can_device_access_peer=lambda own, peer: True,
         current_stream=lambda device=None: _CudaStream(gpu, gpu.current),
+        default_stream=lambda device=None: _CudaStream(gpu, gpu.main),
         Stream=lambda *args, **kwargs: _CudaStream(gpu),
         _sleep=lambda cycles: None,
         _lazy_init=lambda: None,
@@ -374,7 +375,7 @@ def _stand_ins(gpu):
     yield mock.patch.multiple(
         custom_op, _active_modes=lambda: 0, _PLAIN={*custom_op._PLAIN, FakeTensor}
     )
-    yield mock.patch.multiple(choice, _is_watched=lambda: False, _is_plain=lambda tensor: True)
+    yield mock.patch.multiple(choice, is_watched=lambda: False, _is_plain=lambda tensor: True)
 
 
 @contextlib.contextmanager

@@ -157,6 +157,15 @@ def test_two_calls_before_one_backward_and_generation():
 
 
 @on_ranks(2)
+def test_one_rank_alone_may_hook_the_embedding():
+    force()
+    whole, ours = twins(decoder())
+    if dist.get_rank() == 0:
+        ours.model.embed_tokens.register_forward_hook(lambda *_: None)
+    assert later_step(whole, ours, batch(2, 16)) == []
+
+
+@on_ranks(2)
 def test_a_flop_counter_sees_every_gemm():
     ours = parallelize(decoder())
     counts = []

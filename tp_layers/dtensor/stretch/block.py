@@ -86,7 +86,7 @@ class Block:
     def choose(
         self, module: nn.Module, x: Tensor, rows: int, is_sharded: bool, args: Any, kwargs: Any
     ) -> tuple[Pipelining | str, Program | None]:
-        reason = choice.why_no_stretch(self.blocks.group, x, rows) or self._why_not(module)
+        reason = self._why_not(module)
         if reason is not None:
             return reason, None
         try:

@@ -1,13 +1,7 @@
-"""A list of blocks, whose stretches reach from one attention to the next.
-
-A block returns its real output. It has also computed the next block's q, k and v from that, and
-leaves them on the Route. They count only if that very output is what the next block is given. Part
-of that output's gradient passes it by, so only transformers' own models get a Route: they hand it
-to nobody else. In other models a stretch ends with its block.
-"""
+"""The `forward` of a list's blocks, whose stretches reach from one attention to the next."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +14,9 @@ from tp_layers.dtensor.plan import child_of, parent_of
 from tp_layers.dtensor.sequence import Region
 from tp_layers.dtensor.stretch import steps
 from tp_layers.dtensor.stretch.block import Block, Projected
+from tp_layers.dtensor.stretch.route import BlockList, Route
 from tp_layers.dtensor.stretch.steps import Stretch
 from tp_layers.dtensor.stretch.tracing import ATTENDED, ON_FEATURES, REDUCED, START, Program, Symbol
-from tp_layers.dtensor.survey import has_hooks
 from tp_layers.dtensor.wrapping import Method, original_class, replace_forward, wrap
 from tp_layers.kernels import torch_compat
 from tp_layers.kernels.log import say_once
@@ -32,56 +26,8 @@ from tp_layers.schedule.choice import Pipelining
 from tp_layers.schedule.chunks import Chunks, Joiner
 from tp_layers.schedule.stretch import Move
 
+_ALONE = "the block is called by itself"
 _WATCHED = "this call is checked against the plan"
-
-
-class BlockList:
-    def __init__(self, name: str, region: Region | None, calls: Calls, group: Group) -> None:
-        self.name = name
-        self.region = region
-        self.calls = calls
-        self.group = group
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # as the blocks that refer to it are
-
-    @property
-    def leading(self) -> tuple[int, ...] | None:
-        return None if self.region is None else self.region.leading
-
-
-class Route:
-    """Lasts for one run of the list."""
-
-    def __init__(self, blocks: BlockList, modules: list[nn.Module]) -> None:
-        self.blocks = blocks
-        self.modules = modules
-        self._left: tuple[object, Tensor, Any] | None = None
-
-    def leave(self, taker: object, input: Tensor, result: Any) -> None:
-        self._left = taker, input, result
-
-    def take(self, taker: object, input: Tensor) -> Any:
-        left = self._left
-        self._left = None
-        return left[2] if left and left[0] is taker and left[1] is input else None
-
-    def is_open(self, module: nn.Module) -> bool:
-        """Whether a stretch may pass this block's borders. FSDP and checkpoints stand there."""
-        is_checkpointed = module.training and getattr(module, "gradient_checkpointing", False)
-        if is_checkpointed or module not in self.modules or "_tp_block" not in vars(module):
-            return False
-        is_compiled = torch_compat.is_compiled(module) or "forward" in vars(module)
-        return not (is_compiled or has_hooks(module) or torch_compat.has_saved_tensors_hooks())
-
-    def takes_terms(self, embedding: nn.Module, terms: Tensor) -> bool:
-        """Whether the embedding may leave its sum to the first block."""
-        if audit.is_watching() or terms.dim() != 3 or has_hooks(embedding) or has_hooks(None):
-            return False
-        rows = terms.shape[:-1].numel()
-        return not choice.why_no_stretch(self.blocks.group, terms, rows) and self.is_open(
-            self.modules[0]
-        )
 
 
 def pipeline_blocks(
@@ -93,20 +39,21 @@ def pipeline_blocks(
         replace_forward(module, _block_forward)
     owner = root.get_submodule(parent_of(name))
     short = name.rpartition(".")[2]
+    is_known = original_class(owner).forward.__module__.startswith("transformers.models.")
 
     def forward(inner: Method, self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = None if torch.compiler.is_compiling() else calls.current
-        if call is None or is_requested("output_hidden_states", self, kwargs):
+        if call is None:
             return inner(self, *args, **kwargs)
-        before = call.route
+        may_cross = is_known and not is_requested("output_hidden_states", self, kwargs)
+        before = call.routes
         try:
-            call.route = Route(blocks, list(getattr(self, short)))
+            call.routes = before | {name: Route(blocks, self, short, may_cross)}
             return inner(self, *args, **kwargs)
         finally:
-            call.route = before
+            call.routes = before
 
-    if name and original_class(owner).forward.__module__.startswith("transformers.models."):
-        wrap(owner, forward)
+    wrap(owner, forward)
 
 
 def _block_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,8 +103,7 @@ class _Run:
         self.like = terms.new_empty(()).expand(x.shape) if terms is not x else x
         self.is_sharded = blocks.leading is not None
         self.rows = math.prod(blocks.leading or x.shape[:-1])
-        route = call.route
-        self.route: Route | None = route if route and route.blocks is blocks else None
+        self.route: Route | None = call.routes.get(blocks.name)
 
     def choose(self, module: Any) -> tuple[Pipelining | str, Program | None]:
         block: Block = module._tp_block
@@ -166,7 +112,9 @@ class _Run:
             return earlier, None
         if earlier is not None:
             return earlier, block.trace(module, self.args, self.kwargs)
-        chosen = block.choose(module, self.like, self.rows, self.is_sharded, self.args, self.kwargs)
+        reason = self.route.why_no_stretch(self.like, self.rows) if self.route else _ALONE
+        given = self.like, self.rows, self.is_sharded, self.args, self.kwargs
+        chosen = block.choose(module, *given) if reason is None else (reason, None)
         self.call.stretches[block.name] = chosen[0]
         return chosen
 

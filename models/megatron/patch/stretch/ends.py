@@ -27,8 +27,7 @@ _REDUCTIONS = (
 def may_join_embedding(model: Any) -> bool:
     embedding = model.embedding
     return not (
-        not len(model.decoder.layers)
-        or recognition.why_not_stock(embedding, LanguageModelEmbedding)
+        recognition.why_not_stock(embedding, LanguageModelEmbedding)
         or recognition.why_not_stock(embedding.word_embeddings, VocabParallelEmbedding)
         or embedding.tokentype_embeddings is not None
         or (embedding.config.sequence_parallel and not embedding.scatter_to_sequence_parallel)

@@ -3,23 +3,26 @@
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from torch import Tensor
+from torch import Tensor, nn
 
+from tp_layers.kernels import torch_compat
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.models.megatron.patch import families, first_run
 from tp_layers.models.megatron.patch.stock_code import is_stock
 from tp_layers.models.megatron.patch.stretch import ends, recognition, route
 from tp_layers.models.megatron.patch.stretch.route import Route
 from tp_layers.models.megatron.patch.stretch.steps import Stretch, operands_of
-from tp_layers.schedule import choice
+from tp_layers.schedule import choice, vote
 from tp_layers.schedule.choice import Pipelining
 from tp_layers.schedule.shadows import shadowed
 
@@ -29,6 +32,8 @@ _FOR_ATTENTION = {*inspect.signature(SelfAttention.forward).parameters} - {"self
 _CACHES = ("inference_context", "inference_params")
 _UNUSED = ("padding_mask", "input_ids", "dynamic_inference_decode_only")  # by a dense layer
 _MODEL_METHODS = [name for name in ("_preprocess", "_postprocess") if hasattr(GPTModel, name)]
+# By the latest vote: why a layer must look for no stretch, or None. Recomputation goes by it too.
+_verdicts = weakref.WeakKeyDictionary[nn.Module, str | None]()
 
 
 def replacements() -> list[tuple[Any, str, Forward]]:
@@ -63,39 +68,68 @@ def _model_forward(stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
         and not recognition.has_hooks(model.decoder)
         and not _is_recomputed(model.decoder)
     )
-    own = Route(model.decoder, model) if is_known else None
+    own = Route(model.decoder, model, joins_ends=is_known)
+    ids = args[0] if args else kwargs.get("input_ids")
+    like = None
+    if model.pre_process and isinstance(ids, Tensor) and kwargs.get("decoder_input") is None:
+        like = _embedded(model, ids)
+    if like is not None:
+        own.is_agreed = _vote(model, model.decoder.layers, like)
     with route.taking(own):
-        if own and model.pre_process and ends.may_join_embedding(model):
-            forward = functools.partial(_embedding_forward, own, model.embedding)
+        if like is not None and own.is_agreed and is_known and ends.may_join_embedding(model):
+            forward = functools.partial(_embedding_forward, own, like)
             own.enter_context(shadowed(model.embedding, forward=forward))
         return stock(model, *args, **kwargs)
 
 
 def _block_forward(stock: Forward, block: Any, args: Any, kwargs: Any) -> Any:
     own = route.current.get()
-    if own is not None and own.block is block:
-        return stock(block, *args, **kwargs)
+    if own is None or own.block is not block:
+        with route.taking(Route(block)):
+            return _block_forward(stock, block, args, kwargs)
     # The outputs of inner layers must not reach the caller: part of their gradient passes them by.
     is_known = is_stock(stock, "forward") and not kwargs.get("extract_layer_indices")
-    with route.taking(Route(block) if is_known and not _is_recomputed(block) else None):
-        return stock(block, *args, **kwargs)
+    own.may_cross = is_known and not _is_recomputed(block)
+    if own.is_agreed is None:
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        hidden = hidden if block.pre_process else block.input_tensor
+        if isinstance(hidden, Tensor):
+            own.is_agreed = _vote(own.model or block, block.layers, hidden)
+    return stock(block, *args, **kwargs)
+
+
+def _vote(model: nn.Module, layers: Any, hidden: Tensor) -> bool:
+    """Whether the layers may look for stretches. The ranks vote only if one could be found."""
+    dense = [each for each in layers if isinstance(getattr(each, "mlp", None), MLP)]
+    group = _group_of(dense[0]) if dense else None
+    if group is None:
+        return False
+    reason = choice.why_no_stretch(group, hidden, _rows(dense[0], hidden, group))
+    if reason is None and not vote.ranks_agree(model, group, hidden.device):
+        reason = vote.DIFFERENT
+    _verdicts.update(dict.fromkeys(dense, reason))
+    return reason is None
+
+
+def _embedded(model: Any, ids: Tensor) -> Tensor | None:
+    """A tensor like this rank's part of the embedding's output."""
+    weight = getattr(getattr(model.embedding, "word_embeddings", None), "weight", None)
+    ranks = model.config.tensor_model_parallel_size if model.config.sequence_parallel else 1
+    if weight is None or ids.dim() != 2 or ids.shape[1] % ranks:
+        return None
+    return weight.new_empty(()).expand(ids.shape[1] // ranks, len(ids), model.config.hidden_size)
 
 
 def _is_recomputed(block: Any) -> bool:
     return block.config.recompute_granularity == "full" and block.training
 
 
-def _embedding_forward(own: Route, embedding: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _embedding_forward(own: Route, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    embedding = own.model.embedding
     first = own.block.layers[0]
-    ids = args[0] if args else kwargs["input_ids"]
     group = _group_of(first)
-    ranks = group.size if group and first.config.sequence_parallel else 1
-    weight = embedding.word_embeddings.weight
-    if group is None or ids.dim() != 2 or ids.shape[1] % ranks or recognition.has_hooks(first):
-        return type(embedding).forward(embedding, *args, **kwargs)
-    like = weight.new_empty(()).expand(ids.shape[1] // ranks, len(ids), weight.shape[1])
-    pipelining = _choose(first, like)
-    if isinstance(pipelining, str):
+    pipelining = None if group is None or recognition.has_hooks(first) else _choose(first, like)
+    if group is None or not isinstance(pipelining, Pipelining):
         return type(embedding).forward(embedding, *args, **kwargs)
     terms = ends.embedding_terms(embedding, group.rank, *args, **kwargs)
     stretch = Stretch(like, operands_of(first.self_attention.linear_qkv, like), pipelining)
@@ -109,7 +143,11 @@ def _layer_forward(stock: Forward, layer: Any, args: Any, kwargs: Any) -> Any:
     if not isinstance(hidden, Tensor) or _group_of(layer) is None:
         return stock(layer, *args, **kwargs)
     own = route.current.get()
-    if own is not None and (layer not in own.block.layers or recognition.has_hooks(layer)):
+    if own is not None and layer not in own.block.layers:
+        own = None
+    if (own is None or own.is_agreed is None) and not torch_compat.in_backward():
+        _vote(layer, [layer], hidden)
+    if own is not None and (not own.may_cross or recognition.has_hooks(layer)):
         own = None
     qkv = None if own is None else own.take(layer, hidden)
     pipelining = _why_not_arguments(args, options) or _choose(layer, hidden)
@@ -147,7 +185,7 @@ def _run_onwards(layer: Any, stretch: Stretch, input: Tensor, own: Route | None)
     following = None if own is None else own.following(layer)
     if own is not None and following is not None and _may_enter(following, stretch.like):
         return _run_into(following, stretch, input, own)
-    if own is not None and following is None and own.model and ends.may_join_head(own.model):
+    if own is not None and following is None and own.joins_ends and ends.may_join_head(own.model):
         head = ends.Head(stretch, own.model)
         logits: Any = stretch.run(input)
         output = stretch.joined(stretch.stream)
@@ -191,11 +229,15 @@ def _why_not_arguments(args: tuple[Any, ...], options: dict[str, Any]) -> str | 
     return None
 
 
+def _rows(layer: Any, hidden: Tensor, group: Group) -> int:
+    return hidden.shape[:-1].numel() * (group.size if layer.config.sequence_parallel else 1)
+
+
 def _choose(layer: Any, hidden: Tensor) -> Pipelining | str:
     group = _group_of(layer)
     assert group is not None
-    rows = hidden.shape[:-1].numel() * (group.size if layer.config.sequence_parallel else 1)
-    reason = choice.why_no_stretch(group, hidden, rows) or recognition.why_not_layer(layer)
+    rows = _rows(layer, hidden, group)
+    reason = _verdicts.get(layer) or recognition.why_not_layer(layer)
     reason = reason or recognition.why_not_dataflow(layer, inspect.unwrap(type(layer).forward))
     if reason is not None:
         return reason

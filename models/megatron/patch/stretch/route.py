@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 
 class Route(contextlib.ExitStack):
-    """Lasts for one call of Megatron's own GPTModel or TransformerBlock, whose code we know."""
+    """Lasts for one call of a GPTModel or a TransformerBlock."""
 
-    def __init__(self, block: Any, model: Any = None) -> None:
+    def __init__(self, block: Any, model: Any = None, joins_ends: bool = False) -> None:
         super().__init__()
         self.block = block
-        self.model = model  # if its embedding and its head may join
+        self.model = model
+        self.joins_ends = joins_ends  # the model's embedding and head
+        self.may_cross = False  # from one layer into the next
+        self.is_agreed: bool | None = None  # by the ranks' vote, once they have taken one
         self._ahead: tuple[nn.Module, Tensor, Tensor] | None = None
 
     def following(self, layer: nn.Module) -> Any:
@@ -39,10 +42,10 @@ current = contextvars.ContextVar[Route | None]("route", default=None)
 
 
 @contextlib.contextmanager
-def taking(route: Route | None) -> Iterator[None]:
+def taking(route: Route) -> Iterator[None]:
     token = current.set(route)
     try:
-        with route or contextlib.nullcontext():
+        with route:
             yield
     finally:
         current.reset(token)
