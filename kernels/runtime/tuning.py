@@ -10,7 +10,7 @@ import functools
 import logging
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +77,7 @@ def choose(name: str, candidates: list[Candidate], trial: Trial) -> Candidate:
 
 def fastest(
     name: str,
-    runs: dict[str, Callable[[], object]],
+    runs: Mapping[str, Callable[[], object]],
     device: torch.device,
     on_wire: Callable[[Callable[[Wire], Any]], Any],  # returns its argument's result
     prepare: Callable[[], None] = lambda: None,  # only if there is no stored choice

@@ -50,8 +50,8 @@ class Chunks:
         """The reverse of `of_shard`."""
         return torch.cat(chunks)
 
-    def _runs(self, whole: Tensor) -> Sequence[Tensor]:
-        return whole.split([size for sizes in self._sizes for size in sizes])
+    def _runs(self, whole: Tensor) -> list[Tensor]:
+        return list(whole.split([size for sizes in self._sizes for size in sizes]))
 
 
 class Joiner:

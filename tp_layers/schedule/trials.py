@@ -6,7 +6,7 @@ through the code that the model would run. It touches neither the model nor the 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ def time_stretch(
         return ways[_fastest(name, runs, block)]
 
 
-def _fastest(name: str, runs: dict[str, Callable[[], object]], block: "_Block") -> str:
+def _fastest(name: str, runs: Mapping[str, Callable[[], object]], block: "_Block") -> str:
     def on_wire(ask: Callable[[Any], Any]) -> Any:
         return block.group.consult(block.input, "timing", lambda transport: ask(transport.wire))
 

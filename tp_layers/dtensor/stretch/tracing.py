@@ -186,7 +186,7 @@ def _attention(
     return (program.attended, *[object()] * (length - 1)) if length else program.attended
 
 
-def _column(program: Program, module: nn.Linear, x: Symbol) -> Symbol:
+def _column(program: Program, module: Any, x: Symbol) -> Symbol:
     if program.part == ATTENDED and isinstance(x, Symbol) and x.part == ATTENDED:
         program.columns_input = x
         program.ops.append([])
@@ -195,7 +195,7 @@ def _column(program: Program, module: nn.Linear, x: Symbol) -> Symbol:
     return program.columns.setdefault(module, Symbol(program, on_features=True))
 
 
-def _row(program: Program, module: nn.Linear, x: Symbol) -> Symbol:
+def _row(program: Program, module: Any, x: Symbol) -> Symbol:
     if program.part != ON_FEATURES or not isinstance(x, Symbol) or not x.on_features:
         raise UnknownBlock("its MLP does not end in one Row")
     program.row = module
