@@ -2,38 +2,28 @@
 
 import contextlib
 import functools
-import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from torch import Tensor, nn
+from torch import Tensor
 
 from tp_layers.kernels import torch_compat
-from tp_layers.kernels.runtime.group import Group
-from tp_layers.models.megatron.patch import families, first_run
+from tp_layers.models.megatron.patch import first_run
 from tp_layers.models.megatron.patch.stock_code import is_stock
-from tp_layers.models.megatron.patch.stretch import ends, recognition, route
+from tp_layers.models.megatron.patch.stretch import choosing, ends, recognition, route
 from tp_layers.models.megatron.patch.stretch.route import Route
 from tp_layers.models.megatron.patch.stretch.steps import Stretch, operands_of
-from tp_layers.schedule import choice, vote
+from tp_layers.schedule import choice
 from tp_layers.schedule.choice import Pipelining
 from tp_layers.schedule.shadows import shadowed
 
 Forward = Callable[..., Any]
 
-_FOR_ATTENTION = {*inspect.signature(SelfAttention.forward).parameters} - {"self", "hidden_states"}
-_CACHES = ("inference_context", "inference_params")
-_UNUSED = ("padding_mask", "input_ids", "dynamic_inference_decode_only")  # by a dense layer
 _MODEL_METHODS = [name for name in ("_preprocess", "_postprocess") if hasattr(GPTModel, name)]
-# By the latest vote: why a layer must look for no stretch, or None. Recomputation goes by it too.
-_verdicts = weakref.WeakKeyDictionary[nn.Module, str | None]()
 
 
 def replacements() -> list[tuple[Any, str, Forward]]:
@@ -61,7 +51,7 @@ def _model_forward(stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
         is_stock(stock, "forward")
         and all(is_stock(getattr(model, name), name) for name in _MODEL_METHODS)
         and not getattr(model.config, "mtp_num_layers", None)
-        and not any(kwargs.get(name) for name in (*_CACHES, "runtime_gather_output"))
+        and not any(kwargs.get(name) for name in (*choosing.CACHES, "runtime_gather_output"))
         and not kwargs.get("extra_block_kwargs")
         and getattr(model.decoder.forward, "__func__", None) is TransformerBlock.forward
         and is_stock(TransformerBlock.forward, "forward")
@@ -74,7 +64,7 @@ def _model_forward(stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
     if model.pre_process and isinstance(ids, Tensor) and kwargs.get("decoder_input") is None:
         like = _embedded(model, ids)
     if like is not None:
-        own.is_agreed = _vote(model, model.decoder.layers, like)
+        own.is_agreed = choosing.take_vote(model, model.decoder.layers, like)
     with route.taking(own):
         if like is not None and own.is_agreed and is_known and ends.may_join_embedding(model):
             forward = functools.partial(_embedding_forward, own, like)
@@ -94,21 +84,8 @@ def _block_forward(stock: Forward, block: Any, args: Any, kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.get("hidden_states")
         hidden = hidden if block.pre_process else block.input_tensor
         if isinstance(hidden, Tensor):
-            own.is_agreed = _vote(own.model or block, block.layers, hidden)
+            own.is_agreed = choosing.take_vote(own.model or block, block.layers, hidden)
     return stock(block, *args, **kwargs)
-
-
-def _vote(model: nn.Module, layers: Any, hidden: Tensor) -> bool:
-    """Whether the layers may look for stretches. The ranks vote only if one could be found."""
-    dense = [each for each in layers if isinstance(getattr(each, "mlp", None), MLP)]
-    group = _group_of(dense[0]) if dense else None
-    if group is None:
-        return False
-    reason = choice.why_no_stretch(group, hidden, _rows(dense[0], hidden, group))
-    if reason is None and not vote.ranks_agree(model, group, hidden.device):
-        reason = vote.DIFFERENT
-    _verdicts.update(dict.fromkeys(dense, reason))
-    return reason is None
 
 
 def _embedded(model: Any, ids: Tensor) -> Tensor | None:
@@ -127,8 +104,10 @@ def _is_recomputed(block: Any) -> bool:
 def _embedding_forward(own: Route, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     embedding = own.model.embedding
     first = own.block.layers[0]
-    group = _group_of(first)
-    pipelining = None if group is None or recognition.has_hooks(first) else _choose(first, like)
+    group = choosing.group_of(first)
+    pipelining = (
+        None if group is None or recognition.has_hooks(first) else choosing.choose(first, like)
+    )
     if group is None or not isinstance(pipelining, Pipelining):
         return type(embedding).forward(embedding, *args, **kwargs)
     terms = ends.embedding_terms(embedding, group.rank, *args, **kwargs)
@@ -140,17 +119,17 @@ def _embedding_forward(own: Route, like: Tensor, *args: Any, **kwargs: Any) -> T
 def _layer_forward(stock: Forward, layer: Any, args: Any, kwargs: Any) -> Any:
     options = dict(kwargs)
     hidden = args[0] if args else options.pop("hidden_states", None)
-    if not isinstance(hidden, Tensor) or _group_of(layer) is None:
+    if not isinstance(hidden, Tensor) or choosing.group_of(layer) is None:
         return stock(layer, *args, **kwargs)
     own = route.current.get()
     if own is not None and layer not in own.block.layers:
         own = None
     if (own is None or own.is_agreed is None) and not torch_compat.in_backward():
-        _vote(layer, [layer], hidden)
+        choosing.take_vote(layer, [layer], hidden)
     if own is not None and (not own.may_cross or recognition.has_hooks(layer)):
         own = None
     qkv = None if own is None else own.take(layer, hidden)
-    pipelining = _why_not_arguments(args, options) or _choose(layer, hidden)
+    pipelining = choosing.why_not_arguments(args, options) or choosing.choose(layer, hidden)
     first_run.record_stretch(layer.self_attention.linear_qkv, choice.describe_stretch(pipelining))
     if isinstance(pipelining, str):
         return stock(layer, *args, **kwargs)
@@ -169,7 +148,7 @@ def _layer_forward(stock: Forward, layer: Any, args: Any, kwargs: Any) -> Any:
 def _attend(layer: Any, hidden: Tensor, qkv: Tensor | None, options: dict[str, Any]) -> Tensor:
     """Attention's own forward, up to the input of its output projection."""
     attention = layer.self_attention
-    given = {name: value for name, value in options.items() if name in _FOR_ATTENTION}
+    given = {name: value for name, value in options.items() if name in choosing.FOR_ATTENTION}
     with contextlib.ExitStack() as stack:
         stack.enter_context(shadowed(attention.linear_proj, forward=lambda x: (x, None)))
         if qkv is None:
@@ -183,7 +162,7 @@ def _attend(layer: Any, hidden: Tensor, qkv: Tensor | None, options: dict[str, A
 def _run_onwards(layer: Any, stretch: Stretch, input: Tensor, own: Route | None) -> Tensor:
     """Runs the stretch as far beyond its layer as it may go, and returns that layer's output."""
     following = None if own is None else own.following(layer)
-    if own is not None and following is not None and _may_enter(following, stretch.like):
+    if own is not None and following is not None and choosing.may_enter(following, stretch.like):
         return _run_into(following, stretch, input, own)
     if own is not None and following is None and own.joins_ends and ends.may_join_head(own.model):
         head = ends.Head(stretch, own.model)
@@ -195,12 +174,6 @@ def _run_onwards(layer: Any, stretch: Stretch, input: Tensor, own: Route | None)
     return stretch.joined(stretch.stream)
 
 
-def _may_enter(layer: Any, hidden: Tensor) -> bool:
-    if _group_of(layer) is None or recognition.has_hooks(layer):
-        return False
-    return isinstance(_choose(layer, hidden), Pipelining)
-
-
 def _run_into(layer: Any, stretch: Stretch, input: Tensor, own: Route) -> Tensor:
     """Ends the stretch with the QKV of `layer`, and returns that layer's input."""
     stretch.add_module(layer.input_layernorm)
@@ -209,39 +182,3 @@ def _run_into(layer: Any, stretch: Stretch, input: Tensor, own: Route) -> Tensor
     output = stretch.joined(stretch.stream)
     own.leave(layer, output, qkv)
     return output
-
-
-def _group_of(layer: Any) -> Group | None:
-    """That of its QKV, if that runs our forward."""
-    qkv = getattr(getattr(layer, "self_attention", None), "linear_qkv", None)
-    if not isinstance(qkv, families.CLASSES) or not families.is_fused(qkv.forward):
-        return None
-    return qkv.forward.options.on(getattr(qkv, "tp_group", None))
-
-
-def _why_not_arguments(args: tuple[Any, ...], options: dict[str, Any]) -> str | None:
-    if len(args) > 1:
-        return "its arguments are not given by name"
-    for name, value in options.items():
-        is_served = name in _UNUSED or (name in _FOR_ATTENTION and name not in _CACHES)
-        if value is not None and not is_served:
-            return f"it is given {name}"
-    return None
-
-
-def _rows(layer: Any, hidden: Tensor, group: Group) -> int:
-    return hidden.shape[:-1].numel() * (group.size if layer.config.sequence_parallel else 1)
-
-
-def _choose(layer: Any, hidden: Tensor) -> Pipelining | str:
-    group = _group_of(layer)
-    assert group is not None
-    rows = _rows(layer, hidden, group)
-    reason = _verdicts.get(layer) or recognition.why_not_layer(layer)
-    reason = reason or recognition.why_not_dataflow(layer, inspect.unwrap(type(layer).forward))
-    if reason is not None:
-        return reason
-    linears = [operands_of(linear, hidden).linear for linear in recognition.linears_of(layer)]
-    if any(linear.plan.group != group for linear in linears):
-        return "its linear layers have different options"
-    return choice.for_stretch(linears, hidden, rows)
