@@ -23,6 +23,7 @@ NAMES = {
     "AUTOGRAD_KEY": "torch._C:DispatchKey.AutogradFunctionality",
     "disabled_torch_function": "torch._C:_disabled_torch_function_impl",
     "active_dispatch_modes": "torch._C:_len_torch_dispatch_stack",
+    "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "profiler_enabled": "torch.autograd:_profiler_enabled",
     "autograd_engine": "torch.autograd:Variable._execution_engine",
     "graph_task_id": "torch._C:_current_graph_task_id",

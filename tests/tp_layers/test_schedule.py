@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tp_layers
 from tp_layers import ColumnParallelLinear, RowParallelLinear
@@ -203,6 +203,20 @@ def test_activation_checkpointing_and_a_weight_used_twice(reentrant):
         model[3].up.weight = model[0].up.weight
     models.step(run=run)
     models.step()
+
+
+@on_ranks(2)
+def test_selective_checkpointing_does_not_replay_a_trials_results(tmp_path):
+    def run(model, x):
+        saved = [
+            torch.ops.tp_layers.column_forward.default,
+            torch.ops.tp_layers.row_forward.default,
+        ]
+        contexts = lambda: create_selective_checkpoint_contexts(saved)  # noqa: E731
+        return checkpoint(model, x, use_reentrant=False, context_fn=contexts)
+
+    os.environ.update(TP_LAYERS_TUNE="1", TP_LAYERS_CACHE_DIR=str(tmp_path))
+    Twins().step(length=200, run=run)
 
 
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP", "FSDP without our fence"])

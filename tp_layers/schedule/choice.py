@@ -4,6 +4,7 @@ Where timing is on, as it is on accelerators, `trials.py` decides. Elsewhere it 
 and on CPUs only if `link_load.py` finds the network slow.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -257,5 +258,7 @@ def _answers(group: Group) -> dict[object, Any]:
 def _once(group: Group, key: object, settle: Callable[[], _Result]) -> _Result:
     answers = _answers(group)
     if key not in answers:
-        answers[key] = settle()
+        # Selective checkpointing would keep a trial's results, and replay them as the model's.
+        with torch_compat.without_dispatch_modes() if is_watched() else contextlib.nullcontext():
+            answers[key] = settle()
     return answers[key]

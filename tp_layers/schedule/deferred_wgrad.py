@@ -95,6 +95,7 @@ def column_backward(node: Node, backlog: Backlog, dy: Tensor) -> Transfer | None
         )
         backlog.worked(work)
         elements = node.rows * use.width * (1 if use.plan.sequence_parallel else 2)
+        # Its first piece left while the later ones were multiplied.
         dgrad = backlog.started(pending, elements, work * 3 // 4 if use.chunks == 1 else work // 2)
     if gathered is not None:
         _defer(node, backlog, _at_hand(dy), gathered, dy)
@@ -167,7 +168,7 @@ def _weight(node: Node, backlog: Backlog, weights: list[Tensor]) -> Weight:
 def _most_bytes(node: Node, like: Tensor) -> int:
     use = node.use
     matrix = node.rows * use.chunks * use.width * like.itemsize
-    return use.deferral.most_bytes or int(_HELD_MATRICES * matrix)
+    return use.deferral.most_bytes or _HELD_MATRICES * matrix
 
 
 def _regather(node: Node, backlog: Backlog, shard: Tensor) -> Any:

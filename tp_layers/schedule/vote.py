@@ -27,7 +27,8 @@ def ranks_agree(model: nn.Module, group: Group, device: torch.device) -> bool:
         facts.append("forward" in vars(module))
         if module is not model:  # its own hooks lie outside every stretch
             facts += map(len, torch_compat.call_hooks(module))
-    own = torch.full((1, 1), zlib.crc32(repr(facts).encode()), device=device)
-    votes = own.new_empty(group.size, 1)
-    ops.all_gather(own, votes, [1] * group.size, group.name)
-    return len(set(votes.flatten().tolist())) == 1
+    with torch_compat.without_dispatch_modes():  # a checkpoint's recomputation takes no vote
+        own = torch.full((1, 1), zlib.crc32(repr(facts).encode()), device=device)
+        votes = own.new_empty(group.size, 1)
+        ops.all_gather(own, votes, [1] * group.size, group.name)
+        return len(set(votes.flatten().tolist())) == 1
