@@ -117,4 +117,4 @@ def _mib(size: float | None) -> str:
 
 
 def _line(case: str, shape: str, dtype: str, backend: str, *numbers: str) -> str:
-    return f"{case:25}{shape:16}{dtype:6}{backend:9}" + "".join(f"{n:>11}" for n in numbers)
+    return f"{case:24} {shape:16}{dtype:6}{backend:9}" + "".join(f"{n:>11}" for n in numbers)

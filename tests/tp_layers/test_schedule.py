@@ -313,12 +313,16 @@ def test_between_hosts_it_follows_the_link_and_repeats_a_close_call(tmp_path):
     folder.mkdir()
     os.environ.update(TP_LAYERS_SHM_DIR=str(folder), TP_LAYERS_CACHE_DIR=str(tmp_path))
     assert not how_it_runs(20)[0]
-    for load, wanted in ((5, True), (0.01, False), (0.4, True), (0.2, True), (0.1, False)):
+    # Of each two close calls, the second repeats the first.
+    loads = {5: 2, 0.01: 0, 0.4: 1, 0.25: 1, 0.1: 0, 1.2: 1, 1.5: 1, 2: 2}
+    for load, parts in loads.items():
         choice.forget(group_of(None))
         rows = 2 * (1 << 20) // (8 * WIDTH)
-        times = [load * rows / 10, 256 * 2 / 36]  # as `is_slow` scales them
+        times = [load * rows / 10, 256 * 2 / 36]  # as `speed` scales them
         with mock.patch.object(link_load, "_seconds", side_effect=times):
-            assert how_it_runs(200)[0] == wanted
+            assert how_it_runs(200)[0] == (parts > 0)
+            hidden = torch.ones(1, WIDTH).double()
+            assert (choice.why_no_stretch(group_of(None), hidden, 400) is None) == (parts > 1)
     choice.forget(group_of(None))
     how_it_runs(200)  # and with a real measurement
 

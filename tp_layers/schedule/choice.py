@@ -98,6 +98,8 @@ def why_no_stretch(group: Group, hidden: Tensor, rows: int) -> str | None:
     if _setting(group) in ("wgrad", "regather"):
         return f"TP_LAYERS_SCHEDULE is {_setting(group)}"
     reason = _obstacle(group, [hidden], rows, hidden.shape[-1])
+    if reason is None and _link_speed(group, hidden, hidden.shape[-1]) == link_load.SLOW:
+        return "the link is too fast to repay the chunks"
     return reason or _answers(group).get(_rejected(hidden, rows))
 
 
@@ -189,15 +191,18 @@ def _why_link_needs_none(group: Group, like: Tensor, width: int) -> str | None:
 
     key = topic, forced, is_timed, like.device
     reason = _once(group, key, lambda: group.consult(like, topic, ask))
-    if reason or setting or is_timed or not like.is_cpu or not _may_measure():
-        return reason
+    if reason is None and _link_speed(group, like, width) == link_load.FAST:
+        return "the link is fast"
+    return reason
+
+
+def _link_speed(group: Group, like: Tensor, width: int) -> str | None:
+    """Between CPU hosts, unless something else decides, or nothing may be measured."""
+    is_fixed = settings.tune() is False or torch.are_deterministic_algorithms_enabled()
+    if not like.is_cpu or is_fixed or _setting(group) or _is_timed(group, like):
+        return None
     kind = like.dtype, width, group.compress or settings.compress()
-    is_slow = _once(group, kind, lambda: link_load.is_slow(group, like.detach(), width))
-    return None if is_slow else "the link is fast"
-
-
-def _may_measure() -> bool:
-    return settings.tune() is not False and not torch.are_deterministic_algorithms_enabled()
+    return _once(group, kind, lambda: link_load.speed(group, like.detach(), width))
 
 
 def _is_timed(group: Group, like: Tensor) -> bool:

@@ -1,30 +1,34 @@
-"""Whether the network between CPU hosts is slow enough for the schedule to repay its Python.
+"""Whether the network between CPU hosts is slow enough for each part to repay its Python.
 
 A full trial would take a CPU minutes. This times one gather and one GEMM instead, and scales them
 to a transformer block of that width: ten transfers, and 36 GEMMs of width × width over the ranks.
 """
 
+import bisect
 import time
 from collections.abc import Callable
 
 from torch import Tensor
 
-from tp_layers.kernels import open_ops
+from tp_layers.kernels import open_ops, settings
 from tp_layers.kernels.comm.call import Op
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.gemm import matmul
 from tp_layers.kernels.runtime import tuning_cache
 from tp_layers.kernels.runtime.group import Group
 
-_WORTHWHILE = 0.3  # the link's time over the GEMMs'
-_NOISE = 2  # within this factor of it, the first answer is stored, so that runs repeat their bits
+FAST, SLOW, VERY_SLOW = SPEEDS = "fast", "slow", "very slow"
+# Between those, as the link's time over the GEMMs'. Deferring adds little Python. A stretch makes
+# two to four times as many transfers, which pays only where much of the link's time is exposed.
+_BORDERS = (0.3, 1.3)
+_NOISE = 1.4  # within this factor of a border, the first answer is stored, so that runs repeat
 _SHARD_BYTES = 1 << 20
 _GEMM_ROWS = 256
 _REPEATS = 5
 
 
-def is_slow(group: Group, like: Tensor, width: int) -> bool:
-    """For rows of `width` in the dtype of `like`. All ranks call this together."""
+def speed(group: Group, like: Tensor, width: int) -> str:
+    """One of SPEEDS, for rows of `width` in the dtype of `like`. All ranks call it together."""
     shard = like.new_ones(max(1, _SHARD_BYTES // (width * like.itemsize)), width)
     splits = [len(shard)] * group.size
     x = like.new_ones(_GEMM_ROWS, width)
@@ -37,15 +41,16 @@ def is_slow(group: Group, like: Tensor, width: int) -> bool:
     # For one token.
     link = 10 * _seconds(gather) / sum(splits)
     gemms = 36 * _seconds(lambda: matmul(x, weight, out)) * width / out.numel() / group.size
-    name = f"the link's load ({like.dtype}, width={width})"
+    name = f"the link's load ({like.dtype}, width={width}, {group.compress or settings.compress()})"
 
-    def settle(wire: Wire) -> bool:
-        key = tuning_cache.key(wire, like.device, name, ["fast", "slow"])
+    def settle(wire: Wire) -> str:
         load = link / gemms
-        answer = "slow" if load > _WORTHWHILE else "fast"
-        if wire.rank == 0 and _WORTHWHILE / _NOISE < load < _WORTHWHILE * _NOISE:
+        least, most = (bisect.bisect(_BORDERS, load * factor) for factor in (1 / _NOISE, _NOISE))
+        key = tuning_cache.key(wire, like.device, name, list(SPEEDS[least : most + 1]))
+        answer = SPEEDS[bisect.bisect(_BORDERS, load)]
+        if wire.rank == 0 and least < most:
             answer = tuning_cache.load(key) or tuning_cache.store(key, answer)
-        return wire.exchange(name, answer)[0] == "slow"
+        return wire.exchange(name, answer)[0]
 
     return group.consult(like, name, lambda transport: settle(transport.wire))
 

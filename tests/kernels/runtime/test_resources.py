@@ -38,7 +38,9 @@ def work_in(folders):
     return busiest_backend(before), [str(w.message) for w in seen if w.category is FallbackWarning]
 
 
-@pytest.mark.parametrize("ranks, size", [(8, "64m"), (2, "1m")])
+@pytest.mark.parametrize(
+    "ranks, size", [pytest.param(8, "64m", marks=pytest.mark.stress), (2, "1m")]
+)
 def test_a_small_file_system_gives_a_smaller_workspace(tmpfs, ranks, size):
     folders = [tmpfs(f"size={size}")] * ranks
     assert run_ranks(ranks, work_in, fresh=True, folders=folders) == [("shm", [])] * ranks
@@ -189,6 +191,7 @@ def test_int8_weights_are_never_widened_whole():
     assert (out == 4096).all()
 
 
+@pytest.mark.stress
 @pytest.mark.skipif(psutil.virtual_memory().available < 14 << 30, reason="needs 14 GiB")
 @on_ranks(2, fresh=True)
 def test_more_than_2_to_the_31_elements():

@@ -1,6 +1,7 @@
 """Choosing by timing, on CPU ranks. The clock is ours, so that no test depends on a speed."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -31,19 +32,20 @@ from ranks import on_ranks
 @contextlib.contextmanager
 def timing(cache, **seconds):
     """Each candidate takes seconds[its name with underscores], or 1. Yields what was timed."""
-    now, timed, time_all = [0.0], [], tuning._time_all
+    now, timed, fastest = [0.0], [], tuning.fastest
 
-    def with_our_clock(name, candidates, trial):
-        def run(*candidate):
-            trial.run(*candidate)
-            now[0] += seconds.get(str(tuning.Candidate(*candidate)).replace(" ", "_"), 1)
+    def with_our_clock(name, runs, device, on_wire, prepare):
+        def run(key):
+            runs[key]()
+            now[0] += seconds.get(key.replace(" ", "_"), 1)
 
-        timed.append(name)
-        return time_all(name, candidates, mock.Mock(wraps=trial, run=run, wire=trial.wire))
+        ours = {key: functools.partial(run, key) for key in runs}
+        return fastest(name, ours, device, on_wire, lambda: timed.append(name) or prepare())
 
+    settings = {"TP_LAYERS_TUNE": "1", "TP_LAYERS_SCHEDULE": "off"}  # that has trials of its own
     with (
-        mock.patch.dict(os.environ, TP_LAYERS_TUNE="1", TP_LAYERS_CACHE_DIR=str(cache)),
-        mock.patch.multiple(tuning, _time_all=with_our_clock, clock=lambda device: now[0]),
+        mock.patch.dict(os.environ, TP_LAYERS_CACHE_DIR=str(cache), **settings),
+        mock.patch.multiple(tuning, fastest=with_our_clock, clock=lambda device: now[0]),
         mock.patch.multiple(tuning, _ROUNDS=1, _REPEATS=1),
     ):
         yield timed

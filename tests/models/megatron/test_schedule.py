@@ -132,7 +132,7 @@ def compare(pp=1, parts="stretch", backend="pipeline", megabytes="", patch=None,
     is_rough = "dtype" in options or "compress" in (patch or {})
     tolerance = {"rtol": 5e-2, "atol": 1e-2} if is_rough else {"rtol": 1e-4, "atol": 2e-6}
     torch.testing.assert_close(ours, stock, **tolerance)
-    if dist.get_world_size() == 2:
+    if backend != "pipeline" or not options:  # a second run has the same bits
         torch.testing.assert_close(train(**options), ours, rtol=0, atol=0)
     if DEVICE == "cpu":
         repairs.remove("tests")

@@ -393,7 +393,7 @@ class Wrapper(nn.Sequential):
         return self[0](x)
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("wrapped", [False, pytest.param(True, marks=pytest.mark.stress)])
 @on_ranks(2)
 def test_compiled_blocks_share_their_graphs(wrapped):
     def count(graph, inputs):

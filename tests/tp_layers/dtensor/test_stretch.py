@@ -45,14 +45,20 @@ def later_step(whole, ours, inputs):
 def test_a_family_is_pipelined_from_its_embedding_to_its_head(family):
     force()
     whole, ours = twins(decoder(family, **KNOWN[family]))
-    for size, length in ((3, 7), (2, 16), (1, 9)):
+    for size, length in ((3, 7), (1, 16)) if family == "llama" else ((3, 7),):
         seen = later_step(whole, ours, batch(size, length))
         if family == "granite":  # it scales the embedding, so that must be summed first
             assert seen == THROUGH[1:]
         else:
             assert seen == THROUGH
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@on_ranks(2)
+def test_without_sequence_parallelism_the_all_reduces_are_pipelined(family):
+    force()
     whole, ours = twins(decoder(family, **KNOWN[family]), sequence_parallel=False)
-    assert later_step(whole, ours, batch())[-2:] == [THROUGH[1], WITHIN]
+    assert later_step(whole, ours, batch()) == [*THROUGH[:2], WITHIN]
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_activation_checkpointing_over_calls_of_several_shapes(whose, reentrant)
     torch.testing.assert_close([*grads(ours).values()], [*grads(whole).values()], **CLOSE)
 
 
-@pytest.mark.parametrize("by_block", [False, True])
+@pytest.mark.parametrize("by_block", [pytest.param(False, marks=pytest.mark.stress), True])
 @on_ranks(2)
 def test_compile(by_block):
     torch.compiler.reset()

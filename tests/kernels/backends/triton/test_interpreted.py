@@ -65,7 +65,9 @@ def check_interpreted(cases, workspace):
     return check_cases("triton", cases, workspace)
 
 
-@pytest.mark.parametrize("ranks, workspace", [(2, "16"), (3, "0.06"), (4, "16")])
+@pytest.mark.parametrize(
+    "ranks, workspace", [(2, "16"), (3, "0.06"), pytest.param(4, "16", marks=pytest.mark.stress)]
+)
 def test_any_shape_is_exact(ranks, workspace, stress):
     cases = draw_cases(ranks, 120 if stress else 36 // ranks, LOW_PRECISION, longest=70, widest=70)
     used = run_ranks(ranks, check_interpreted, cases=cases, workspace=workspace)
