@@ -57,7 +57,12 @@ assert second.loss < first.loss and first.grad_norm > 0
 assert torch.ones(1).type(torch.ones(1).half().type()).dtype == torch.half
 """
 
+needs_cpu_build = pytest.mark.skipif(
+    torch.version.cuda is not None, reason="a CUDA build calls the driver behind the stand-in"
+)
 
+
+@needs_cpu_build
 def test_a_16_bit_model_trains(tmp_path):
     for package, file, source in (
         ("training", "utils.py", UTILS),
@@ -117,6 +122,7 @@ pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)
 """
 
 
+@needs_cpu_build
 def test_the_real_pretrain(request, tmp_path):
     if checkout := request.config.getoption("--megatron-lm"):
         script = checkout.resolve() / "pretrain_gpt.py"

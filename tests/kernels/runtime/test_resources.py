@@ -222,7 +222,7 @@ def soak(calls):
             started.append(Transfer(group, shared.choice(KINDS), splits, 8, seed))
         else:
             check_op(at, shared.choice(OPS), splits, shared.randint(0, 48), local, seed=seed)
-        while started and (own.random() < 0.2 or seed == calls - 1):
+        while started and (own.random() < 0.2 or len(started) > 40 or seed == calls - 1):
             started.pop(own.randrange(len(started))).check()
     return calls
 
