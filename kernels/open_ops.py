@@ -1,8 +1,8 @@
 """The halves of the fused ops, for a schedule that does other work while a transfer is open.
 
 As in `ops.py`, matrices are 2-D, nothing is checked, and `splits` gives each rank's rows. An
-exception may cut a schedule short, so these transfers may be dropped. They are no custom ops: a
-compiler or a dispatch mode must not meet them.
+exception may cut a schedule short, so these transfers may be dropped. They are no custom ops, so no
+compiler or tracer can follow them.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ def start_gather(group: Group, shard: Tensor, splits: Sequence[int], op: Op) -> 
     def work(transport: Transport, call: Call) -> Pending[Tensor]:
         return transport.start_gather(call, shard, None, CopyInto(whole)).then(lambda _: whole)
 
-    return _start(group, op, shard, splits, shard.shape[1], work)
+    return start(group, op, shard, splits, shard.shape[1], work)
 
 
 def start_gather_matmul(
@@ -55,7 +55,7 @@ def start_gather_matmul(
         arriving = transport.start_gather(_cut(call, pieces), shard, consume, CopyInto(whole))
         return arriving.then(lambda _: (out, whole))
 
-    return _start(group, Op.OPEN_ALL_GATHER_MATMUL, shard, splits, shard.shape[1], work)
+    return start(group, Op.OPEN_ALL_GATHER_MATMUL, shard, splits, shard.shape[1], work)
 
 
 def start_matmul_reduce(
@@ -74,7 +74,7 @@ def start_matmul_reduce(
     if splits is None:
         op = Op.OPEN_MATMUL_ALL_REDUCE
         splits = group.shares(len(input))
-    return _start(group, op, input, splits, weight.matrix.shape[1], work)
+    return start(group, op, input, splits, weight.matrix.shape[1], work)
 
 
 def start_reduce(group: Group, terms: Tensor, splits: Sequence[int] | None) -> Pending[Tensor]:
@@ -82,26 +82,28 @@ def start_reduce(group: Group, terms: Tensor, splits: Sequence[int] | None) -> P
     out = terms.new_empty(len(terms) if splits is None else splits[group.rank], terms.shape[1])
 
     def work(transport: Transport, call: Call) -> Pending[Tensor]:
-        start = transport.start_all_reduce if splits is None else transport.start_reduce_scatter
-        return start(call, copying_from(terms), out).then(lambda _: out)
+        begin = transport.start_all_reduce if splits is None else transport.start_reduce_scatter
+        return begin(call, copying_from(terms), out).then(lambda _: out)
 
     if splits is None:
-        return _start(group, Op.ALL_REDUCE, terms, group.shares(len(terms)), terms.shape[1], work)
-    return _start(group, Op.REDUCE_SCATTER, terms, splits, terms.shape[1], work)
+        return start(group, Op.ALL_REDUCE, terms, group.shares(len(terms)), terms.shape[1], work)
+    return start(group, Op.REDUCE_SCATTER, terms, splits, terms.shape[1], work)
 
 
 def _cut(call: Call, pieces: int | None) -> Call:
     return call.parts[0]._replace(chunks=call.chunks or pieces)
 
 
-def _start(
+def start(
     group: Group,
     op: Op,
     like: Tensor,
     splits: Sequence[int],
     width: int,
     work: Callable[[Transport, Call], Pending[_Result]],
+    details: str = "",
 ) -> Pending[_Result]:
     # Both passes make the same calls. A rank that has left backward must not pair with its peers.
-    details = "backward" if torch_compat.in_backward() else ""
+    if torch_compat.in_backward():
+        details = f"{details} in backward" if details else "backward"
     return group.start(op, like, splits, width, work, details=details, may_drop=True)

@@ -80,9 +80,13 @@ def shm_directory() -> str:
 
 
 def tune() -> bool | None:
-    text = _read("TP_LAYERS_TUNE")
+    return _switch("TP_LAYERS_TUNE")
+
+
+def _switch(name: str) -> bool | None:
+    text = _read(name)
     if text not in (None, "0", "1"):
-        raise ValueError(f"TP_LAYERS_TUNE must be 0 or 1, got {text!r}")
+        raise ValueError(f"{name} must be 0 or 1, got {text!r}")
     return None if text is None else text == "1"
 
 
@@ -98,6 +102,10 @@ def schedule_bytes() -> int | None:
     """The most that deferred work may hold."""
     size = _positive("TP_LAYERS_SCHEDULE_MB", float)
     return None if size is None else int(size * MIB)
+
+
+def takes_experts() -> bool:
+    return _switch("TP_LAYERS_EXPERTS") is not False
 
 
 def has_one_queue(device_type: str) -> bool:

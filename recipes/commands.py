@@ -107,7 +107,7 @@ class Bench:
     """Time the fused ops, layers and steps against their unfused forms."""
 
     suites: Positional[
-        tuple[Literal["ops", "mlp", "lstm", "step", "link", "transformers"], ...]
+        tuple[Literal["ops", "mlp", "lstm", "step", "link", "transformers", "moe"], ...]
     ] = (
         "ops",
         "mlp",
@@ -115,18 +115,19 @@ class Bench:
         "step",
     )
     """What to time: the fused ops, an MLP, an LSTM, a training step, an exchange and a step over
-    a slowed link, or a transformers Llama."""
+    a slowed link, a transformers Llama, or a step with experts."""
     shapes: tuple[str, ...] = ()
     """For one suite. ops: MxKxN; mlp: TOKENSxWIDTHxFFN;
-    lstm: STEPSxBATCHxWIDTH; step, link and transformers: CONTEXTxBATCHxWIDTH."""
+    lstm: STEPSxBATCHxWIDTH; the others: CONTEXTxBATCHxWIDTH."""
     dtypes: tuple[Dtype, ...] = ()
     """Default: bf16, or fp32 on a CPU without bf16 instructions."""
     model: Literal["gpt", "llama", "lstm"] = "gpt"
     """Of the step and link suites."""
     layers: int = 0
-    """Default: 8 in the link suite, and 2 in the step and transformers suites."""
+    """Default: 8 in the link suite, and 2 in the step, transformers and moe suites."""
     interface: str = ""
-    """The network interface whose rate the link suite limits while it runs. That needs root."""
+    """The network interface whose rate the link suite limits while it runs, as the moe suite
+    then does. That needs root."""
     variants: tuple[str, ...] = ()
     """Time only these beside ours, such as gemm."""
     tp: int = 0

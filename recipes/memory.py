@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from tp_layers.models.lm.config import ModelConfig
+from tp_layers.models.lm.config import ModelConfig, ranks_per_expert
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import choose_device_type, local_ranks
 from tp_layers.recipes.recipe import Recipe
@@ -22,7 +22,9 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def check_training_fits(recipe: Recipe, dp: int) -> None:
     model, size = recipe.model, 4 if recipe.dtype == "fp32" else 2
-    weights = count_weights(model) // (recipe.tp * recipe.pp)
+    in_experts = _count_in_mlps(model) if model.experts else 0
+    weights = (count_weights(model) - in_experts) // (recipe.tp * recipe.pp)
+    weights += in_experts // (ranks_per_expert(recipe.tp, recipe.ep) * recipe.ep * recipe.pp)
     adam = 8 if size == 4 else 12  # two moments, and an fp32 copy of a 16-bit weight
     copies = dp if recipe.distributed_optimizer else 1
     tokens = (recipe.micro_batch or recipe.batch // dp) * recipe.context
@@ -53,10 +55,14 @@ def count_weights(model: ModelConfig) -> int:
     if model.kind == "lstm":
         return model.width * (8 * model.width * model.layers + 2 * model.vocab_size)
     attention = 2 * (model.heads + model.query_groups) * model.channels
-    mlp = model.ffn * (2 if model.kind == "gpt" else 3)
     positions = model.positions if model.kind == "gpt" else 0
     ends = model.vocab_size * (1 if model.tied else 2) + positions
-    return model.width * (model.layers * (attention + mlp) + ends)
+    return model.width * (model.layers * attention + ends) + _count_in_mlps(model)
+
+
+def _count_in_mlps(model: ModelConfig) -> int:
+    matrices = (2 if model.kind == "gpt" else 3) * max(1, model.experts)
+    return model.layers * matrices * model.width * model.ffn
 
 
 def host_memory() -> int:
@@ -85,7 +91,8 @@ def _check(
 ) -> None:
     """`needs` are the bytes on each rank's device."""
     device_type, local = choose_device_type(device), local_ranks(ranks)
-    on_host = {"Python": _PROCESS_BYTES + _LAYER_BYTES[model.kind] * model.layers // pp}
+    modules = model.layers * (1 + model.experts // (8 * ranks))  # an expert has a few of a layer's
+    on_host = {"Python": _PROCESS_BYTES + _LAYER_BYTES[model.kind] * modules // pp}
     if device_type == "cpu":
         on_host = needs | on_host
     else:

@@ -7,18 +7,21 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from tp_layers.models.lm.config import ranks_per_expert
 from tp_layers.models.prepare import prepare_megatron
 from tp_layers.recipes.errors import UserError
 
 _Result = TypeVar("_Result")
 
 
-def start_megatron(device: torch.device, tp: int, pp: int = 1, seed: int = 0) -> None:
+def start_megatron(device: torch.device, tp: int, pp: int = 1, seed: int = 0, ep: int = 1) -> None:
     """Modules that import Megatron are imported only after this."""
     prepare_megatron(device.type)
     from megatron.core import parallel_state, tensor_parallel
 
-    parallel_state.initialize_model_parallel(tp, pp)
+    parallel_state.initialize_model_parallel(
+        tp, pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=ranks_per_expert(tp, ep)
+    )
     # Dropout differs between stages and data-parallel copies; Megatron offsets the TP ranks.
     stage, copy = (
         parallel_state.get_pipeline_model_parallel_rank(),

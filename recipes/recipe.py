@@ -29,7 +29,7 @@ class Recipe:
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     """The model's shape."""
     init_from: str = ""
-    """A run, or a Hugging Face GPT-2, Llama, Mistral, Qwen2 or Qwen3, to start from."""
+    """A run, or a Hugging Face GPT-2, Llama, Mistral, Mixtral, Qwen2 or Qwen3, to start from."""
 
     data: str = ""
     """A file of text, records or conversations, a folder of them, or a .bin/.idx prefix.
@@ -66,6 +66,8 @@ class Recipe:
     """AdamW's, on matrices only."""
     clip: float = 1.0
     """The largest gradient norm; 0 means no clipping."""
+    balance_loss: float = 0.01
+    """The weight of the loss that spreads the tokens over a model's experts."""
     seed: int = 1337
     """Decides the initial weights, the order of the data, and dropout."""
 
@@ -77,8 +79,10 @@ class Recipe:
     """Tensor-parallel ranks."""
     pp: int = 1
     """Pipeline stages."""
+    ep: int = 1
+    """Ranks that share out a layer's experts. They are among the tp × dp ranks of a stage."""
     dp: int = 0
-    """Data-parallel copies. 0 means as many as torchrun's ranks allow, else 1."""
+    """Data-parallel copies. 0 means as many as torchrun's ranks allow, else as few as ep does."""
     distributed_optimizer: bool = False
     """Split Adam's state and the fp32 weights over the data-parallel copies, if there are any."""
     sequence_parallel: bool = True
@@ -114,6 +118,7 @@ _AT_LEAST_ONE = {
     "batch",
     "tp",
     "pp",
+    "ep",
     "keep",
     "eval_batches",
     "layers",
@@ -229,13 +234,21 @@ def check_values(config: Recipe | ModelConfig, prefix: str = "") -> None:
 def data_parallel_size(recipe: Recipe, ranks: int | None) -> int:
     """Checks the layout. `ranks` is the size of the job that this process is already part of."""
     stages = recipe.tp * recipe.pp
-    dp = recipe.dp or (max(1, ranks // stages) if ranks else 1)
+    dp = recipe.dp or (
+        max(1, ranks // stages) if ranks else recipe.ep // math.gcd(recipe.ep, recipe.tp)
+    )
     if ranks is not None and ranks != stages * dp:
         raise UserError(
             f"the job has {ranks} ranks, but tp × pp × dp is {recipe.tp} × {recipe.pp} × {dp}"
         )
-    if problem := recipe.model.why_impossible(recipe.tp, recipe.pp):
+    if problem := recipe.model.why_impossible(recipe.tp, recipe.pp, recipe.ep):
         raise UserError(problem)
+    if recipe.tp * dp % recipe.ep:
+        raise UserError(f"tp × dp ({recipe.tp} × {dp}) must divide by ep ({recipe.ep})")
+    if recipe.model.experts and recipe.tp > 1 and not recipe.sequence_parallel:
+        raise UserError("experts train with sequence parallelism, or with tp = 1")
+    if recipe.ep > 1 and recipe.dtype == "fp16":  # each would have a loss scale of its own
+        raise UserError("with ep, Megatron has two optimizers, which fp16 cannot use: take bf16")
     if recipe.batch % (dp * (recipe.micro_batch or 1)):
         raise UserError(
             f"batch ({recipe.batch}) must divide by dp × micro_batch "

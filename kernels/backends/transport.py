@@ -32,6 +32,7 @@ class Transport(Backend):
 
     ops = tuple(Op)
     overlaps: ClassVar[bool] = False  # the data moves while this rank computes
+    stays_exact: ClassVar[bool] = False  # it takes calls with `compress`, and rounds nothing
     in_one_piece: ClassVar[bool] = False  # without `chunks` or `by_rank`, a piece is all rows
 
     # A transport overrides either these three, or the three starts that call them.

@@ -32,6 +32,9 @@ class Op(StrEnum):
     REDUCE_SCATTER = auto()
     ALL_REDUCE = auto()
     ALL_TO_ALL = auto()
+    EXPERT_COUNTS = auto()
+    EXPERT_DISPATCH = auto()  # tokens to their experts, or in backward their gradients back
+    EXPERT_COMBINE = auto()
     CONSULT = auto()  # moves no tensor: the ranks settle how to run later calls
 
     # A whole pass of an LSTM on gathered weights, by its route. It consists of the plain moves.
@@ -47,8 +50,9 @@ MATMULS = (*GATHERING_MATMULS, Op.MATMUL_REDUCE_SCATTER, *ALL_REDUCING_MATMULS)
 COLUMN_BACKWARDS = (Op.COLUMN_BACKWARD, Op.COLUMN_BACKWARD_KEPT, Op.COLUMN_BACKWARD_ALL_REDUCE)
 LINEAR_OPS = (*MATMULS, Op.ROW_BACKWARD, *COLUMN_BACKWARDS)
 OPEN_OPS = (Op.OPEN_ALL_GATHER_MATMUL, Op.OPEN_MATMUL_REDUCE_SCATTER, Op.OPEN_MATMUL_ALL_REDUCE)
+EXPERT_OPS = (Op.EXPERT_DISPATCH, Op.EXPERT_COMBINE)
 # What travels in these is activations or their gradients. All other ops stay exact.
-COMPRESSIBLE = (*LINEAR_OPS, *OPEN_OPS, Op.ALL_GATHER_WEIGHT_GRAD)
+COMPRESSIBLE = (*LINEAR_OPS, *OPEN_OPS, *EXPERT_OPS, Op.ALL_GATHER_WEIGHT_GRAD)
 
 SMALL_ROWS = 128  # a GEMM's tile on an accelerator
 

@@ -2,7 +2,6 @@
 
 import torch
 
-from tp_layers.kernels.runtime.group import group_of
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.language_model import Runtime
 from tp_layers.models.lm.recurrent import RecurrentModel
@@ -21,9 +20,8 @@ def build_model(
     repairs.install("recipes")  # stock's layers need them too
     model = (RecurrentModel if config.kind == "lstm" else Transformer)(config, runtime)
     model.to(device, runtime.dtype)
-    group = group_of(None)
     if isinstance(weights, int):
-        weights = random_weights(model, group, weights)
+        weights = random_weights(model, weights)
     if weights is not None:
-        load_weights(model, group, weights)
+        load_weights(model, weights)
     return model

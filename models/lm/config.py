@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from importlib.metadata import version
+from math import gcd
 from typing import Literal
 
-_OF_LLAMA = ("qkv_bias", "qk_norm", "window")
+_OF_LLAMA = ("qkv_bias", "qk_norm", "window", "experts")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class ModelConfig:
     """A llama's token sees only this many, itself included, as in Mistral; 0 means all."""
     full_layers: int = 0
     """The first layers, which have no window."""
+    experts: int = 0
+    """A llama's MLP becomes this many experts of ffn_width each, as in Mixtral; 0 means none."""
+    experts_per_token: int = 2
+    """The router picks so many for each token, and their weights sum to 1."""
 
     @property
     def query_groups(self) -> int:
@@ -70,9 +75,11 @@ class ModelConfig:
     def window_of(self, layer: int) -> int:
         return self.window if layer >= self.full_layers else 0
 
-    def why_impossible(self, tp: int, pp: int) -> str | None:
+    def why_impossible(self, tp: int, pp: int, ep: int = 1) -> str | None:
         if self.kind != "llama" and (given := [key for key in _OF_LLAMA if getattr(self, key)]):
             return f"model.{given[0]} is for kind = 'llama'"
+        if ep > 1 and not self.experts:
+            return "ep is for a model with model.experts"
         if self.kind == "lstm":
             return "an LSTM has no pipeline stages: use pp = 1" if pp > 1 else None
         if self.kind == "gpt" and (self.query_groups != self.heads or self.head_size):
@@ -81,7 +88,14 @@ class ModelConfig:
             return f"rotary positions need an even head size, got {self.channels}"
         if self.kind == "llama" and not (self.rope_base > 1 and self.rope_positions):
             return "model.rope_base must be above 1, and model.rope_positions above 0"
+        if self.experts and not 2 <= self.experts_per_token <= self.experts:
+            return f"model.experts_per_token must be from 2 to model.experts ({self.experts})"
+        if self.experts and self.bias:
+            return "experts have no biases: use model.bias = false"
+        if self.experts and _megatron_release() < (0, 16):
+            return "model.experts needs megatron-core 0.16"
         demands = [
+            ("model.experts", self.experts, "ep", ep),
             ("model.heads", self.heads, "tp", tp),
             ("model.heads", self.heads, "model.kv_heads", self.query_groups),
             ("model.ffn_width", self.ffn, "tp", tp),
@@ -101,6 +115,11 @@ class ModelConfig:
         if self.query_groups < tp and _megatron_release() < (0, 16):
             return f"fewer model.kv_heads ({self.query_groups}) than tp need megatron-core 0.16"
         return None
+
+
+def ranks_per_expert(tp: int, ep: int) -> int:
+    """The tensor-parallel ranks that `ep` has not used up split each expert's width."""
+    return tp // gcd(tp, ep)
 
 
 def _megatron_release() -> tuple[int, ...]:

@@ -16,6 +16,8 @@ _ARCHITECTURES = {
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 # Our field -> Hugging Face's
 _FIELDS = {
@@ -52,6 +54,7 @@ _FIXED_ROPE: dict[str, dict[str, Any]] = {
         "truncate": True,
     },
 }
+_MOST_EXPERTS = 10_000
 _MOST_LAYERS = 10_000  # checked first, since transformers makes a list as long
 
 
@@ -98,6 +101,13 @@ def config_to(config: ModelConfig, preferred_type: str = "") -> dict[str, Any]:
     if model_type == "llama":
         return theirs | dict.fromkeys(("attention_bias", "mlp_bias"), config.bias)
     theirs["sliding_window"] = config.window or None
+    if config.experts:
+        theirs["num_experts_per_tok"] = config.experts_per_token
+    if model_type == "mixtral":
+        return theirs | {"num_local_experts": config.experts}
+    if model_type == "qwen3_moe":
+        theirs |= {"num_experts": config.experts, "moe_intermediate_size": config.ffn}
+        return theirs | {"norm_topk_prob": True, "use_sliding_window": bool(config.window)}
     if model_type == "mistral":
         return theirs
     full_layers = config.full_layers if config.window else config.layers
@@ -136,7 +146,24 @@ def _family_fields(theirs: dict[str, Any]) -> dict[str, Any]:
         case "qwen3":
             _require(theirs, "attention_bias", False)
             return {"qk_norm": True}
+        case "mixtral":
+            _require(theirs, "router_jitter_noise", 0.0)
+            return _expert_fields(theirs)
+        case "qwen3_moe":
+            _require(theirs, "attention_bias", False)
+            _require(theirs, "norm_topk_prob", True)
+            _require(theirs, "decoder_sparse_step", 1)
+            _require(theirs, "mlp_only_layers", [], None)
+            width = _positive(theirs, "moe_intermediate_size", int)
+            return _expert_fields(theirs) | {"qk_norm": True, "ffn_width": width}
     return {}
+
+
+def _expert_fields(theirs: dict[str, Any]) -> dict[str, Any]:
+    key = "num_experts" if "num_experts" in theirs else "num_local_experts"
+    if (experts := _positive(theirs, key, int)) > _MOST_EXPERTS:
+        raise ValueError(f"{key} = {experts} is more than {_MOST_EXPERTS}")
+    return {"experts": experts, "experts_per_token": _positive(theirs, "num_experts_per_tok", int)}
 
 
 def _window_fields(theirs: dict[str, Any]) -> dict[str, Any]:
@@ -152,8 +179,10 @@ def _window_fields(theirs: dict[str, Any]) -> dict[str, Any]:
     layers, full, sliding = theirs["num_hidden_layers"], "full_attention", "sliding_attention"
     types = theirs.get("layer_types") or [sliding if has_window else full] * layers
     count = types.count(full)
-    if theirs["model_type"] == "mistral" and has_window and count:
-        raise ValueError("layer_types must give all of a mistral's layers its sliding_window")
+    if theirs["model_type"] in ("mistral", "mixtral", "qwen3_moe") and has_window and count:
+        raise ValueError(
+            f"layer_types must give all of a {theirs['model_type']}'s layers its sliding_window"
+        )
     if types != [full] * count + [sliding] * (layers - count):
         raise ValueError(f"layer_types must be all the {full} layers, then the {sliding} ones")
     if count == layers:
@@ -203,6 +232,12 @@ def _types_that_fit(config: ModelConfig) -> list[str]:
         "qwen2": biases == "qkv" and not config.qk_norm,
         "qwen3": biases == "none" and config.qk_norm,
     }
+    if config.experts:
+        is_plain = biases == "none" and config.window_of(0) == config.window
+        fits = {
+            "mixtral": is_plain and not config.qk_norm,
+            "qwen3_moe": is_plain and config.qk_norm,
+        }
     return [model_type for model_type, fit in fits.items() if fit]
 
 

@@ -39,6 +39,11 @@ _MODULES = {
         "output": ["lm_head"],
     },
 }
+# For a mixture, as its files have them: Qwen3-MoE's with norms on q and k, else Mixtral's.
+_EXPERTS = {
+    True: ("mlp", ["gate_proj", "up_proj"], ["down_proj"]),
+    False: ("block_sparse_moe", ["w1", "w3"], ["w2"]),
+}
 
 
 def their_shapes(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -83,6 +88,12 @@ def weights_to(
 
 def their_names(config: ModelConfig, name: str) -> list[str]:
     module, _, attribute = name.rpartition(".")
+    if match := re.fullmatch(r"(layers\.\d+)\.(?:router|(experts\.\d+)\.mlp_(in|out))", module):
+        block, into, out_of = _EXPERTS[config.qk_norm]
+        parts = [f"{match[2]}.{part}" for part in (into if match[3] == "in" else out_of)]
+        return [
+            f"model.{match[1]}.{block}.{p}.{attribute}" for p in (parts if match[2] else ["gate"])
+        ]
     layer = re.search(r"\d+", module)
     modules = _MODULES[config.kind][re.sub(r"\d+", "N", module)]
     return [f"{theirs.replace('N', layer[0] if layer else '')}.{attribute}" for theirs in modules]

@@ -19,6 +19,7 @@ class Runtime(NamedTuple):
     backend: str | None = None  # of an LSTM; a transformer's is chosen by the patch
     chunks: int | None = None
     compress: str | None = None
+    balance_loss: float = 0.0  # its weight
 
 
 def common_options(model: ModelConfig, runtime: Runtime) -> dict[str, Any]:

@@ -61,6 +61,21 @@ def _process_groups() -> dict[str, Any]:
     return {"pg_collection": process_groups_config.ProcessGroupCollection.use_mpu_process_groups()}
 
 
+def _expert_options(model: ModelConfig, runtime: Runtime) -> dict[str, Any]:
+    if not model.experts:
+        return {}
+    return {
+        "num_moe_experts": model.experts,
+        "moe_ffn_hidden_size": model.ffn,
+        "moe_router_topk": model.experts_per_token,
+        "moe_aux_loss_coeff": runtime.balance_loss,
+        "moe_router_dtype": "fp32",
+        "moe_token_dispatcher_type": "alltoall",
+        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
+        "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
+    }
+
+
 class Transformer(GPTModel):
     def __init__(self, model: ModelConfig, runtime: Runtime) -> None:
         llama = model.kind == "llama"
@@ -72,6 +87,7 @@ class Transformer(GPTModel):
         config = TransformerConfig(
             **common_options(model, runtime),
             **_RECOMPUTE[runtime.recompute],
+            **_expert_options(model, runtime),
             num_attention_heads=model.heads,
             num_query_groups=model.query_groups,
             kv_channels=model.channels,
@@ -88,7 +104,7 @@ class Transformer(GPTModel):
             gradient_accumulation_fusion=True,
         )
         spec = get_gpt_layer_local_spec(
-            normalization=config.normalization, qk_layernorm=model.qk_norm
+            model.experts or None, normalization=config.normalization, qk_layernorm=model.qk_norm
         )
         spec.submodules.self_attention.submodules.core_attention = CausalAttention
         super().__init__(

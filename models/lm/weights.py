@@ -1,10 +1,11 @@
-"""A language model's weights as whole tensors, named the same at any TP and PP size.
+"""A language model's weights as whole tensors, named the same at any TP, PP and EP size.
 
 Checkpoints, Hugging Face models and random initialisation are all cut into shards here.
 A transformer's names, with N for the layer:
 
     embedding.weight   positions.weight   output.weight   final_norm.*
     layers.N.{attention_norm, qkv, q_norm, k_norm, attention_out, mlp_norm, mlp_in, mlp_out}.*
+    layers.N.router.weight   layers.N.experts.E.{mlp_in, mlp_out}.weight   in an MLP's place
 
 qkv's rows go by query group, each holding its query heads, its key and its value. A llama's
 mlp_in is the gate above the up projection. An LSTM's names are embedding.weight, head.*, and
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tp_layers.kernels.runtime.group import Group
+from tp_layers.kernels.runtime.group import Group, group_of
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.stored import Source, Stored
 from tp_layers.module import ShardedModule
@@ -40,8 +41,11 @@ _RENAMED = {
     "self_attention.k_layernorm.": "k_norm.",
     "self_attention.linear_proj.": "attention_out.",
     "pre_mlp_layernorm.": "mlp_norm.",
-    "mlp.linear_fc1.": "mlp_in.",
-    "mlp.linear_fc2.": "mlp_out.",
+    "mlp.router.": "router.",
+    "mlp.experts.local_experts.": "experts.",
+    "mlp.linear_fc": "linear_fc",
+    "linear_fc1.": "mlp_in.",
+    "linear_fc2.": "mlp_out.",
 }
 
 
@@ -53,8 +57,13 @@ class Shard(NamedTuple):
     name: str
     parameter: nn.Parameter
     sharding: Sharding  # its whole_shape includes the vocabulary's padding
+    group: Group  # the ranks that it is cut over
 
-    def cut(self, whole: Stored, group: Group) -> Tensor:
+    @property
+    def is_of_expert(self) -> bool:
+        return ".experts." in self.name
+
+    def cut(self, whole: Stored) -> Tensor:
         """A copy of this rank's shard, for which no more of `whole` is read.
 
         A vocabulary may come with any padding, and gets this layout's.
@@ -66,7 +75,7 @@ class Shard(NamedTuple):
         if dim is None:
             return whole.narrow(0, 0, shape[0]).clone()
         block = shape[dim] // blocks
-        own = group.own(block)
+        own = self.group.own(block)
         length = own.stop - own.start
         if is_padded:
             first, end = (min(row, whole.shape[0]) for row in (own.start, own.stop))
@@ -96,19 +105,23 @@ def shapes_of(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
             yield from module(f"{layer}.k_norm", config.channels)
         yield from module(f"{layer}.attention_out", width, queries, bias=bias)
         yield from module(f"{layer}.mlp_norm", width, bias=is_gpt)
-        yield from module(f"{layer}.mlp_in", inner, width, bias=bias)
-        yield from module(f"{layer}.mlp_out", width, config.ffn, bias=bias)
+        if config.experts:
+            yield from module(f"{layer}.router", config.experts, width)
+        for mlp in [f"{layer}.experts.{expert}" for expert in range(config.experts)] or [layer]:
+            yield from module(f"{mlp}.mlp_in", inner, width, bias=bias)
+            yield from module(f"{mlp}.mlp_out", width, config.ffn, bias=bias)
     yield from module("final_norm", width, bias=is_gpt)
     if not config.tied:
         yield from module("output", config.vocab_size, width)
 
 
-def shards_of(model: Any, group: Group) -> list[Shard]:
+def shards_of(model: Any) -> list[Shard]:
     shards = []
     for local_name, parameter in model.named_parameters():
         name = _stable_name(model, local_name)
         owner_name, _, attribute = local_name.rpartition(".")
         owner = model.get_submodule(owner_name)
+        group = group_of(owner.tp_group if ".experts." in name else None)
         if isinstance(owner, ShardedModule):
             sharding = owner.shardings[attribute]
         elif getattr(parameter, "tensor_model_parallel", False):
@@ -118,7 +131,7 @@ def shards_of(model: Any, group: Group) -> list[Shard]:
             sharding = Sharding(tuple(shape), parameter.partition_dim, blocks)
         else:
             sharding = Sharding(tuple(parameter.shape), None)
-        shards.append(Shard(name, parameter, sharding))
+        shards.append(Shard(name, parameter, sharding, group))
     return shards
 
 
@@ -126,25 +139,28 @@ def _stable_name(model: Any, name: str) -> str:
     for megatrons, ours in _RENAMED.items():
         name = name.replace(megatrons, ours)
     if match := re.match(r"layers\.(\d+)", name):  # numbered within the pipeline stage
-        layer = model.decoder.layers[int(match[1])].layer_number - 1
-        name = f"layers.{layer}{name[match.end() :]}"
+        layer = model.decoder.layers[int(match[1])]
+        name = f"layers.{layer.layer_number - 1}{name[match.end() :]}"
+        if match := re.search(r"(?<=experts\.)\d+", name):  # numbered within this rank
+            expert = layer.mlp.local_expert_indices[int(match[0])]
+            name = f"{name[: match.start()]}{expert}{name[match.end() :]}"
     return "embedding.weight" if name == "output.weight" and model.shape.tied else name
 
 
 @torch.no_grad()
-def load_weights(model: Any, group: Group, source: Source) -> None:
-    for shard in shards_of(model, group):
+def load_weights(model: Any, source: Source) -> None:
+    for shard in shards_of(model):
         whole, needed = source(shard.name), model.shape.vocab_size
-        own = shard.cut(whole, group)
+        own = shard.cut(whole)
         if shard.name in BY_VOCABULARY and whole.shape[0] < needed:
             raise ShapeError(f"{shard.name} has {whole.shape[0]} rows for {needed} tokens")
         shard.parameter.copy_(own)
 
 
-def random_weights(model: Any, group: Group, seed: int) -> Source:
-    """Each tensor from a seed of its own, so that a seed gives one model at any TP and PP size."""
+def random_weights(model: Any, seed: int) -> Source:
+    """Each tensor from a seed of its own, so that a seed gives one model at any layout."""
     config: ModelConfig = model.shape
-    shapes = {shard.name: shard.sharding.whole_shape for shard in shards_of(model, group)}
+    shapes = {shard.name: shard.sharding.whole_shape for shard in shards_of(model)}
 
     def draw(name: str) -> Tensor:
         shape = shapes[name]

@@ -54,10 +54,12 @@ def bench(command: Bench) -> int:
             raise UserError(
                 f"torch's collectives need the first size of {shape} to divide by {ranks}"
             )
-    known = (*report.BASELINES, "gemm", *link_suite.VARIANTS)
+    known = (*report.BASELINES, "gemm", *link_suite.VARIANTS, *report.DISPATCHERS)
     if unknown := set(command.variants) - set(known):
         raise UserError(f"unknown variant {unknown.pop()!r}: choose from {', '.join(known)}")
-    if "link" in command.suites:
+    if "moe" in command.suites and {"step", "link"} & set(command.suites):
+        raise UserError("the moe suite has process groups of its own: run it by itself")
+    if "link" in command.suites or ("moe" in command.suites and command.interface):
         link_suite.check_arguments(command)
     return launch(functools.partial(_bench_on_rank, command), ranks, command.device)
 
@@ -82,6 +84,12 @@ def _suites(command: Bench, device: torch.device) -> dict[str, _Suite]:
         for name, layers in (("step", _LAYERS), ("link step", link_suite.LAYERS)):
             cases = functools.partial(step_suite.cases, command.model, command.layers or layers)
             suites[name] = _Suite(cases, step_suite.SHAPES, "stock Megatron")
+    if "moe" in command.suites:
+        start_megatron(device, dist.get_world_size(), ep=dist.get_world_size())
+        from tp_layers.recipes.bench import moe_suite
+
+        cases = functools.partial(moe_suite.cases, command.layers or _LAYERS)
+        suites["moe"] = _Suite(cases, moe_suite.SHAPES, "stock Megatron's faster dispatcher")
     cases = functools.partial(transformers_suite.cases, command.layers or link_suite.LAYERS)
     suites["link transformers"] = suites["transformers"]._replace(cases=cases)
     return suites
@@ -107,7 +115,8 @@ def _bench_on_rank(command: Bench, device: torch.device) -> None:
             if name == "link exchange":
                 found = _exchange_rows(command, device)
             else:
-                found = _rows(command, suites[name], suite == "link", dtypes, device)
+                on_link = suite == "link" or (suite == "moe" and bool(command.interface))
+                found = _rows(command, suites[name], on_link, dtypes, device)
             for row in found:
                 rows.append(row)
                 say("\n".join([report.line(row), *report.link_lines(row)]))
@@ -142,12 +151,13 @@ def _rows(
             labels = {"case": case, "shape": shape, "dtype": dtype, "against": suite.against}
             backend = _backend_of(variants["ours"])
             if on_link:
-                for results, figures in link_suite.time_step(command, variants, device):
+                time = link_suite.time_step if "gemm" in variants else link_suite.time_against_stock
+                for results, figures in time(command, variants, device):
                     yield report.summarize_link(results, figures, **labels, backend=backend)
             else:
                 wanted = ("ours", *(command.variants or variants))
                 chosen = {key: variant for key, variant in variants.items() if key in wanted}
-                results = measure(chosen, command.seconds, device)
+                results = report.with_faster_stock(measure(chosen, command.seconds, device))
                 yield report.summarize(results, **labels, backend=backend)
 
 

@@ -39,8 +39,9 @@ from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.runtime.group import group_of
 from tp_layers.kernels.tracks import timeline
 from tp_layers.recipes.bench.link import Link, Ring
+from tp_layers.recipes.bench.report import DISPATCHERS, with_faster_stock
 from tp_layers.recipes.bench.switches import on_backend, with_less_schedule
-from tp_layers.recipes.bench.timing import Measurement, Variant, measure
+from tp_layers.recipes.bench.timing import Measurement, Variant, computing_seconds, measure
 from tp_layers.recipes.commands import Bench
 from tp_layers.recipes.errors import UserError
 from tp_layers.schedule import choice
@@ -135,6 +136,21 @@ def time_step(command: Bench, step: dict[str, Variant], device: torch.device) ->
             yield _time_at(round(rate), link, variants, figures, command, device)
 
 
+def time_against_stock(
+    command: Bench, step: dict[str, Variant], device: torch.device
+) -> Iterator[Timing]:
+    """For the moe suite. At `busy` 1, the leaner dispatcher's bytes take stock's computation."""
+    link = Link(command.interface)
+    stock = {name: _bytes_sent(link, step[name], device) for name in DISPATCHERS}
+    figures = {"bytes_sent": _bytes_sent(link, step["ours"], device), "stock_bytes_sent": stock}
+    rates = [1e9 * gbits for gbits in command.gbits]
+    if command.busy or not rates:
+        computation = min(computing_seconds(step[name], device) for name in DISPATCHERS)
+        rates += [8 * min(stock.values()) / (busy * computation) for busy in command.busy or (1,)]
+    for rate in rates:
+        yield _time_at(round(rate), link, step, figures, command, device)
+
+
 def _bytes_sent(link: Link, variant: Variant, device: torch.device) -> int:
     sent = link.bytes_sent(variant, device)
     if sent < 1 << 12:
@@ -160,7 +176,7 @@ def _time_at(
         for name, variant in chosen.items():
             set_rate(name)
             variant()  # so that no peak of memory includes what a first call sets up
-        results = measure(chosen, command.seconds, device, set_rate)
+        results = with_faster_stock(measure(chosen, command.seconds, device, set_rate))
         if command.timeline:
             set_rate("ours")
             with timeline(Path(command.out, "timeline")):

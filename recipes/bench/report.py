@@ -17,7 +17,9 @@ BASELINES = (
     "collective",
     "serial",
     "exact",
+    "stock-moe",
 )
+DISPATCHERS = ("allgather", "alltoall")
 _NOISE = 1.02  # an unfused time this close to the GEMM's leaves nothing to hide
 LEGEND = """\
 Speed-ups are over: torch = torch's collectives and matmuls (stock Megatron for a step, nn.LSTM for
@@ -26,8 +28,15 @@ an LSTM); collective = torch's collectives with our GEMM; serial = our transport
 in the link suite 1 − (ours − ours on the unlimited link) / the link's time, which is ours'
 bytes ÷ the rate. There, limit = plain sockets carry those bytes while the step uses shared memory.
 For transformers, torch = its tp_plan, dtensor = parallelize_module, plain = our plain modules, and
-torch-gemm = ours with torch's GEMM. exact = ours without --coc-compress.
+torch-gemm = ours with torch's GEMM. exact = ours without --coc-compress. With experts, torch is the
+faster of stock's dispatchers, and stock-moe = ours with the experts left to stock's all-to-all.
 MiB is the growth of memory at a call's peak, ours/torch."""
+
+
+def with_faster_stock(results: dict[str, Measurement]) -> dict[str, Measurement]:
+    """Of Megatron's dispatchers, the faster one is the baseline."""
+    stock = [results[name] for name in DISPATCHERS if name in results]
+    return results | ({"torch": min(stock, key=lambda result: result.seconds)} if stock else {})
 
 
 def summarize(results: dict[str, Measurement], **labels: Any) -> Row:
@@ -76,6 +85,8 @@ def link_lines(row: Row) -> list[str]:
     sent = f"  ours sends {row['bytes_sent'] / 2**20:.1f} MiB"
     if "exact_bytes_sent" in row:
         sent += f", {row['bytes_sent'] / row['exact_bytes_sent']:.3f}× the exact step's bytes"
+    for name, size in row.get("stock_bytes_sent", {}).items():
+        sent += f", {name} {size / 2**20:.1f}"
     others = list(row["over"]["ours"])
     table = [["", "rounds", "ms", *(f"/{other}" for other in others), "MiB"]]
     for name, over in row["over"].items():

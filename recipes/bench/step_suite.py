@@ -28,19 +28,23 @@ from tp_layers.recipes.train.engine import DTYPES, Engine, runtime_of
 SHAPES = ("256x4x512",)
 
 
+def dtype_name(dtype: torch.dtype) -> Any:
+    names = {value: name for name, value in DTYPES.items()}
+    if dtype not in names:
+        raise UserError(f"a training step takes {', '.join(DTYPES)}")
+    return names[dtype]
+
+
 def cases(
     kind: Any, layers: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Iterator[tuple[str, dict[str, Variant]]]:
     (context, batch, width), size = shape, dist.get_world_size()
-    names: dict[torch.dtype, Any] = {value: name for name, value in DTYPES.items()}
-    if dtype not in names:
-        raise UserError(f"the step suite takes {', '.join(DTYPES)}")
     heads, ffn = max(4, size, width // 64), 11 * width // 4 if kind == "llama" else 4 * width
     model = ModelConfig(
         kind, layers, width, heads, ffn_width=ffn, positions=context, vocab_size=256
     )
     # No learning, so that the limit's wrong gradients leave the model as it is.
-    recipe = Recipe(model, context=context, batch=batch, lr=0.0, tp=size, dtype=names[dtype])
+    recipe = Recipe(model, context=context, batch=batch, lr=0.0, tp=size, dtype=dtype_name(dtype))
     data_parallel_size(recipe, size)
     engine = Engine(build_model(model, runtime_of(recipe), device, weights=0), recipe)
     tokens = np.random.RandomState(0).randint(model.vocab_size, size=(batch, context + 1))

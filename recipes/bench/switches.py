@@ -54,7 +54,7 @@ class _Silent(Transport):
         produce(out, 0)
 
 
-def _with_setting(name: str, value: str, variant: Variant) -> Variant:
+def with_setting(name: str, value: str, variant: Variant) -> Variant:
     def run() -> None:
         before = os.environ.get(name, "")
         os.environ[name] = value
@@ -68,19 +68,19 @@ def _with_setting(name: str, value: str, variant: Variant) -> Variant:
 
 def on_backend(kind: type[Transport], variant: Variant) -> Variant:
     register(kind)
-    return _with_setting("TP_LAYERS_BACKEND", kind.name, variant)
+    return with_setting("TP_LAYERS_BACKEND", kind.name, variant)
 
 
 def with_less_schedule(ours: Variant) -> dict[str, Variant]:
     """To show what each part of the schedule across layers adds."""
     names = {"per-op": "off", "wgrad": "wgrad", "regather": "regather"}
-    return {name: _with_setting("TP_LAYERS_SCHEDULE", part, ours) for name, part in names.items()}
+    return {name: with_setting("TP_LAYERS_SCHEDULE", part, ours) for name, part in names.items()}
 
 
 def compressed(codec: str, variants: dict[str, Variant]) -> dict[str, Variant]:
     """Only `ours` is compressed, and what it was becomes the baseline `exact`."""
     exact = variants["ours"]
-    return variants | {"ours": _with_setting("TP_LAYERS_COMPRESS", codec, exact), "exact": exact}
+    return variants | {"ours": with_setting("TP_LAYERS_COMPRESS", codec, exact), "exact": exact}
 
 
 def with_limits(ours: Variant) -> dict[str, Variant]:

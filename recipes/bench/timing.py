@@ -68,6 +68,20 @@ def measure(
     return results
 
 
+def computing_seconds(variant: Variant, device: torch.device) -> float:
+    """On the busiest rank. gloo works in threads of its own, so this thread's time is the compute.
+
+    On an accelerator it is the whole call's time.
+    """
+    samples = []
+    for _ in range(2 * _FEWEST_ROUNDS - 1):
+        start = time.thread_time()
+        whole = _sample(variant, 1, device)
+        own = time.thread_time() - start
+        samples.append(_largest(own, device) if device.type == "cpu" else whole)
+    return statistics.median(samples)
+
+
 def _sample(variant: Variant, repeats: int, device: torch.device) -> float:
     dist.barrier()
     _synchronize(device)

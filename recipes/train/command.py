@@ -94,7 +94,7 @@ def _checkpoint_to_resume(recipe: Recipe, run: RunFolder) -> Checkpoint | None:
 def _train_on_rank(
     recipe: Recipe, run: RunFolder, resume: bool, initial: SavedModel | None, device: torch.device
 ) -> int:
-    start_megatron(device, recipe.tp, recipe.pp, recipe.seed)
+    start_megatron(device, recipe.tp, recipe.pp, recipe.seed, recipe.ep)
     from tp_layers.recipes.data import corpus
     from tp_layers.recipes.train.trainer import Start, Trainer
 

@@ -27,6 +27,7 @@ from tp_layers.models.lm.language_model import Runtime
 from tp_layers.recipes.data.batches import IGNORED, Batch
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.recipe import Recipe
+from tp_layers.recipes.train.expert_load import ExpertLoad, relative_load
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Carry = dict[int, State]  # an LSTM's state after the previous batch, for each micro-batch
@@ -37,7 +38,13 @@ def runtime_of(recipe: Recipe) -> Runtime:
     chunks = recipe.coc_parallel_num or None
     compress = None if recipe.coc_compress == "off" else recipe.coc_compress
     return Runtime(
-        DTYPES[recipe.dtype], recipe.sequence_parallel, recipe.recompute, backend, chunks, compress
+        DTYPES[recipe.dtype],
+        recipe.sequence_parallel,
+        recipe.recompute,
+        backend,
+        chunks,
+        compress,
+        recipe.balance_loss,
     )
 
 
@@ -107,6 +114,7 @@ class StepResult(NamedTuple):
     grad_norm: float | None  # None when fp16 overflowed and the step was skipped
     lr: float
     stop: bool  # some rank asked to
+    expert_load: list[list[float]] | None = None  # [layers][experts], where 1 is even
 
 
 class Engine:
@@ -127,12 +135,15 @@ class Engine:
             self.ddp.finish_grad_sync = lambda *args, **kwargs: None
         options = _optimizer_config(recipe, self.splits_optimizer)
         self.optimizer = get_megatron_optimizer(options, [self.ddp])
-        self.precision = getattr(self.optimizer, "chained_optimizers", [self.optimizer])[0]
-        self.adam = self.precision.optimizer
-        if isinstance(self.adam, torch.optim.Adam):  # rather than apex's, which is fused already
-            for group in self.adam.param_groups:
+        # With expert parallelism the experts have an optimizer of their own.
+        self._parts = getattr(self.optimizer, "chained_optimizers", [self.optimizer])
+        self.scaler = getattr(self._parts[0], "grad_scaler", None)
+        self.adams = [part.optimizer for part in self._parts]
+        for adam in self.adams:  # apex's is fused already
+            for group in adam.param_groups if isinstance(adam, torch.optim.Adam) else ():
                 # Not is_cuda, which torch_npu's transfer_to_npu makes true on Ascend.
                 group["fused"] = all(p.device.type in ("cpu", "cuda") for p in group["params"])
+        self._load = ExpertLoad(model) if recipe.model.experts else None
         config.finalize_model_grads_func = finalize_model_grads
         config.grad_scale_func = self.optimizer.scale_loss
         config.no_sync_func = self.ddp.no_sync if has_copies else None
@@ -157,12 +168,24 @@ class Engine:
         """
         if not self.splits_optimizer:
             return {p: (getattr(p, "main_param", p), 0) for p in self.model.parameters()}
-        split = self.precision
-        parameters = chain(*split.model_fp32_groups, *split.model_float16_groups)
-        masters = chain(*split.shard_fp32_groups, *split.shard_fp32_from_float16_groups)
+        found = {}
+        for split in self._parts:
+            parameters = chain(*split.model_fp32_groups, *split.model_float16_groups)
+            masters = chain(*split.shard_fp32_groups, *split.shard_fp32_from_float16_groups)
+            for parameter, master in zip(parameters, masters, strict=True):
+                found[parameter] = (
+                    master,
+                    split._get_model_param_range_map(parameter)["param"].start,
+                )
+        return found
+
+    def adam_states(self) -> dict[Tensor, Any]:
+        """For each of those fp32 tensors, the table that holds its moments."""
         return {
-            parameter: (master, split._get_model_param_range_map(parameter)["param"].start)
-            for parameter, master in zip(parameters, masters, strict=True)
+            master: adam.state
+            for adam in self.adams
+            for group in adam.param_groups
+            for master in group["params"]
         }
 
     def step(self, number: int, batch: Batch | np.ndarray, stop: bool = False) -> StepResult:
@@ -173,7 +196,8 @@ class Engine:
         totals = run_batch(self.ddp, batch, self.recipe.micro_batch, self.carry, train=True)
         updated, grad_norm, _ = self.optimizer.step()
         self.updates += bool(updated)
-        shared = torch.cat([totals, totals.new_tensor([stop])])
+        counts = totals[:0] if self._load is None else self._load.take()
+        shared = torch.cat([totals, totals.new_tensor([stop]), counts.flatten()])
         if self.recipe.use_coc and shared.is_cpu and self.recipe.tp == dist.get_world_size():
             shared = all_reduce(
                 shared, group_of(None, runtime_of(self.recipe).backend)
@@ -181,8 +205,9 @@ class Engine:
         else:
             dist.all_reduce(shared)
         loss, stops = float(shared[0] / shared[1]), float(shared[2])
-        lr = self.adam.param_groups[0]["lr"]
-        return StepResult(loss, float(grad_norm) if updated else None, lr, stops > 0)
+        lr = self.adams[0].param_groups[0]["lr"]
+        load = None if self._load is None else relative_load(shared[3:].view_as(counts).cpu())
+        return StepResult(loss, float(grad_norm) if updated else None, lr, stops > 0, load)
 
 
 def _optimizer_config(recipe: Recipe, is_split: bool) -> OptimizerConfig:

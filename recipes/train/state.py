@@ -16,7 +16,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from tp_layers.kernels.runtime.group import Group, group_of
+from tp_layers.kernels.runtime.group import group_of
 from tp_layers.models.lm.weights import BY_VOCABULARY, Shard, shards_of
 from tp_layers.recipes.checkpoint.saving import Part, save_checkpoint
 from tp_layers.recipes.checkpoint.shards import Checkpoint
@@ -32,25 +32,28 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def save_state(engine: Engine, step: int, corpus: str, run: RunFolder) -> None:
     parts: dict[str, Part] = {}
-    group, masters = group_of(None), engine.masters()
-    copy = parallel_state.get_data_parallel_rank()
-    for name, parameter, sharding in shards_of(engine.model, group):
+    masters = engine.masters()
+    states = engine.adam_states()
+    for shard in shards_of(engine.model):
+        name, parameter, sharding, group = shard
+        copy = _copy_of(shard)
         # The last stage's copy of a tied embedding is the first stage's.
         repeated = (sharding.dim is None and group.rank > 0) or getattr(parameter, "shared", False)
         if repeated or parameter not in masters or (copy > 0 and not engine.splits_optimizer):
             continue
         master, start = masters[parameter]
-        moments = engine.adam.state.get(master, {})  # none until a step has succeeded
+        moments = states[master].get(master, {})  # none until a step has succeeded
         held = {"weight": master, **{role: moments[role] for role in _MOMENTS if role in moments}}
         place = group.rank, sharding.dim or 0, sharding.blocks, parameter.shape, start
         parts |= {f"{role}/{name}": Part(data, *place) for role, data in held.items()}
-    if engine.carry and group.rank == 0:
-        for name, states in zip("hc", zip(*engine.carry.values(), strict=True), strict=True):
-            parts[f"carry/{name}"] = Part(torch.cat(states, 1), copy, dim=1)
+    if engine.carry and group_of(None).rank == 0:
+        copy = parallel_state.get_data_parallel_rank()
+        for name, lanes in zip("hc", zip(*engine.carry.values(), strict=True), strict=True):
+            parts[f"carry/{name}"] = Part(torch.cat(lanes, 1), copy, dim=1)
     device = next(engine.model.parameters()).device
     for name, state in _random_states(device).items():
         parts[f"random/{dist.get_rank()}/{name}"] = Part(state.clone())
-    scaler = getattr(engine.precision, "grad_scaler", None)
+    scaler = engine.scaler
     description = {
         "step": step,
         "updates": engine.updates,
@@ -61,6 +64,13 @@ def save_state(engine: Engine, step: int, corpus: str, run: RunFolder) -> None:
         "loss_scaler": scaler and {key: float(v) for key, v in scaler.state_dict().items()},
     }
     save_checkpoint(run.checkpoint(step), parts, description, run.tokenizer)
+
+
+def _copy_of(shard: Shard) -> int:
+    """This rank's number among those that hold the same shard."""
+    if shard.is_of_expert:
+        return parallel_state.get_expert_data_parallel_rank()
+    return parallel_state.get_data_parallel_rank()
 
 
 def restore_state(engine: Engine, checkpoint: Checkpoint) -> int:
@@ -74,27 +84,30 @@ def restore_state(engine: Engine, checkpoint: Checkpoint) -> int:
 
 @torch.no_grad()
 def _read_state(engine: Engine, checkpoint: Checkpoint) -> None:
-    group, index, masters = group_of(None), checkpoint.index, engine.masters()
+    index = checkpoint.index
+    masters = engine.masters()
+    states = engine.adam_states()
     device = next(engine.model.parameters()).device
     engine.updates = index["updates"]
-    for shard in shards_of(engine.model, group):
+    for shard in shards_of(engine.model):
         if shard.parameter not in masters:
             continue
         master, start = masters[shard.parameter]
         elements, own = range(start, start + master.numel()), {}
         for role in ("weight", *_MOMENTS) if engine.updates else ("weight",):
             stored = checkpoint.stored(f"{role}/{shard.name}")
-            found = _own_elements(stored, shard, group, elements, engine.model.shape.vocab_size)
+            found = _own_elements(stored, shard, elements, engine.model.shape.vocab_size)
             own[role] = found.view_as(master).to(device, master.dtype)
         master.copy_(own.pop("weight"))
         shard.parameter.view(-1)[start : elements.stop].copy_(master.view(-1))
         if own:
             count = torch.tensor(float(engine.updates), device=device)
-            engine.adam.state[master] = {**own, "step": count}
-    for settings in engine.adam.param_groups:
-        settings["step"] = engine.updates  # where apex's Adam counts
+            states[master][master] = {**own, "step": count}
+    for adam in engine.adams:
+        for settings in adam.param_groups:
+            settings["step"] = engine.updates  # where apex's Adam counts
 
-    scaler = getattr(engine.precision, "grad_scaler", None)
+    scaler = engine.scaler
     if scaler and (saved := index["loss_scaler"]):
         counters = {key: int(value) for key, value in saved.items()}
         scaler.load_state_dict({**counters, "scale": torch.tensor([saved["scale"]])})
@@ -108,9 +121,7 @@ def _read_state(engine: Engine, checkpoint: Checkpoint) -> None:
         )
 
 
-def _own_elements(
-    stored: StoredTensor, shard: Shard, group: Group, elements: range, vocab_size: int
-) -> Tensor:
+def _own_elements(stored: StoredTensor, shard: Shard, elements: range, vocab_size: int) -> Tensor:
     """Part of this rank's flattened shard, for which only the rows that hold it are read.
 
     The vocabulary's padding is zero, and need not be as long as it was.
@@ -124,7 +135,7 @@ def _own_elements(
     row = math.prod(shard.parameter.shape[1:])
     rows = range(elements.start // row, math.ceil(elements.stop / row))
     block = shape[dim or 0] // blocks
-    own = range(block) if dim is None else range(block)[group.own(block)]
+    own = range(block) if dim is None else range(block)[shard.group.own(block)]
     parts = []
     for number in range(blocks):
         box = [rows, *map(range, shape[1:])]

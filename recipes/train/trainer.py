@@ -104,7 +104,7 @@ class Trainer:
         return step == self.recipe.steps or (every > 0 and step % every == 0)
 
     def _row(self, step: int, result: StepResult, seconds: float) -> dict[str, Any]:
-        return {
+        row: dict[str, Any] = {
             "step": step,
             "loss": result.loss,
             "grad_norm": result.grad_norm,
@@ -112,6 +112,11 @@ class Trainer:
             "tokens_per_s": self.recipe.batch * self.recipe.context / seconds,
             "backend": busiest_backend(),
         }
+        if result.expert_load is not None:
+            row["busiest_expert"] = max(map(max, result.expert_load))
+            if self._is_due(step, self.recipe.eval_every):
+                row["expert_load"] = result.expert_load
+        return row
 
     def _validate(self, final: bool) -> float:
         recipe = self.recipe

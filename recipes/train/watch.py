@@ -34,6 +34,8 @@ class Watcher:
         self._file.write(json.dumps(row) + "\n")
         self._file.flush()
         status = f"loss {row['loss']:.4f}, {row['tokens_per_s']:,.0f} tokens/s"
+        if "busiest_expert" in row:
+            status += f", busiest expert {row['busiest_expert']:.2f}× the mean"
         self._bar.set_postfix_str(status, refresh=False)
         self._bar.update()
         line = f"step {row['step']}/{self._steps}: {status}"

@@ -12,6 +12,7 @@ from tp_layers.kernels import BackendUnavailableError
 from tp_layers.kernels.backends import Backend
 from tp_layers.kernels.runtime.group import group_of
 from tp_layers.lstm_routes import ROUTES
+from tp_layers.recipes.verify.expert_cases import check_experts
 from tp_layers.recipes.verify.int8_cases import check_compressed_op
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op, check_w8a16
@@ -92,6 +93,10 @@ def exact_cases(backend: str | None, device: torch.device) -> Iterator[Case]:
         for sharded in (True, False):
             mlp = partial(check_mlp, at, (32 * size, 4, 256), 128 * size, sharded)
             yield f"layers {dtype} sequence_parallel={sharded}", mlp
+        tokens = [(70, 0, 33)[rank % 3] for rank in range(size)]
+        yield f"experts {dtype}", partial(check_experts, at, [96] * size, 2 * size)
+        skewed = at._replace(chunks=2), tokens, 2 * size + 1
+        yield f"experts {dtype} uneven", partial(check_experts, *skewed, favoured=3, stacked=True)
         for route in ROUTES:
             lstm = partial(check_lstm, at, 2 * size, 3, 8, 4 * size + 1, route=route)
             yield f"LSTM {dtype} by {route}", lstm
@@ -111,3 +116,5 @@ def int8_cases(backend: str, device: torch.device) -> Iterator[Case]:
         for sharded in (True, False):
             mlp = partial(check_mlp, at, (8 * size, 4, 128), 64 * size, sharded, tolerance=0.06)
             yield f"layers {dtype} sequence_parallel={sharded}", mlp
+        experts = partial(check_experts, at, uneven, 2 * size, width=128, tolerance=0.06)
+        yield f"experts {dtype}", experts

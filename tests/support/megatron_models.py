@@ -22,6 +22,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.T5 import T5Model, t5_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from tp_layers import stats
@@ -62,17 +63,24 @@ KINDS = {
 }
 
 
-def start(pp=1, dp=1, chunks=None):
+def start(pp=1, dp=1, chunks=None, ep=1, expert_tp=None):
     if DEVICE != "cpu":
         torch.accelerator.set_device_index(dist.get_rank() % torch.accelerator.device_count())
         repairs.install("tests")  # as `tp-layers run` does, so that stock runs without apex
+    MoEAuxLossAutoScaler.main_loss_backward_scale = None  # an earlier test's
     new_group = dist.new_group
 
     def on_the_device(*args, backend=None, **options):  # the pool's own group is gloo's
         return new_group(*args, backend=backend or DISTRIBUTED_BACKENDS[DEVICE], **options)
 
     with mock.patch.object(dist, "new_group", on_the_device):
-        parallel_state.initialize_model_parallel(dist.get_world_size() // (pp * dp), pp, chunks)
+        parallel_state.initialize_model_parallel(
+            dist.get_world_size() // (pp * dp),
+            pp,
+            chunks,
+            expert_model_parallel_size=ep,
+            expert_tensor_parallel_size=expert_tp,
+        )
     tensor_parallel.model_parallel_cuda_manual_seed(1)
 
 
@@ -121,7 +129,7 @@ def build(kind="gpt", tied=False, parallel_output=True, chunk=None, spec=None, *
     tensor_parallel.model_parallel_cuda_manual_seed(1)
     if options.get("use_cpu_initialization"):  # which draws the whole weights on every rank
         torch.manual_seed(1)
-    config = make_config(**KINDS.get(kind, {}), **options)
+    config = make_config(**KINDS.get(kind, {}) | options)
     common = {
         "vocab_size": VOCABULARY,
         "max_sequence_length": LENGTH,

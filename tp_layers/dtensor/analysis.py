@@ -76,7 +76,8 @@ def _styles(model: nn.Module, plan: Mapping[str, Any] | None) -> Styles:
     if plan is not None:
         styles = plans.matched(model, plan, strict=True)
     else:
-        styles = plans.matched(model, getattr(model, "tp_plan", None) or {}, strict=False)
+        own_plan = huggingface.without_experts(model, getattr(model, "tp_plan", None) or {})
+        styles = plans.matched(model, own_plan, strict=False)
         if huggingface.is_pretrained_model(model):
             if any(name.count(".") > 1 for name in styles):
                 huggingface.improve(model, styles)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from tp_layers.dtensor import huggingface, lora, randomness, replicas, structure
+from tp_layers.dtensor import experts, huggingface, lora, randomness, replicas, structure
 from tp_layers.dtensor import plan as plans
 from tp_layers.dtensor.analysis import Analysis, analyse
 from tp_layers.dtensor.audit import Auditor
@@ -43,7 +43,7 @@ def parallelize(
 
     mesh                a 1-D DeviceMesh. None: all ranks
     plan                styles, or transformers' names for them, by module pattern. None: the
-                        model's `tp_plan`, and its LSTMs
+                        model's `tp_plan`, its experts and its LSTMs
     sequence_parallel   also shard the tokens between the layers, in the model's list of blocks
     compress            "int8": the linear layers send activations and their gradients in 8 bits
     """
@@ -83,6 +83,8 @@ def _shard_modules(root: nn.Module, analysis: Analysis, mesh: DeviceMesh, calls:
             layer.unit = unit
             layer.seeds_dropout = seeds_dropout
             layer.takes_tokens = analysis.takes_tokens(name)
+            if region is not None and plans.is_experts(style):
+                experts.take_shards(root.get_submodule(parent_of(name)), region)
         elif module not in read_by_parents and replicas.holds_parameters(module):
             replicas.replicate(module, mesh, group, _sees_shards(name, analysis, region, calls))
     for name, style in analysis.styles.items():

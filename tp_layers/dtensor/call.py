@@ -17,6 +17,7 @@ class Call:
         self.whole_tokens = whole_tokens  # no sequence parallelism
         self.gathered = gathered  # the attentions and MLPs that compute on all features
         self.whole_logits = whole_logits  # even where the loss could do with shards
+        self.whole_router_logits = False
         self.outer: Call | None = None  # the whole model's call, if this is a part of it
         # For each list of blocks that may shard its tokens: (batch, sequence), once it has.
         self.leading: dict[str, tuple[int, ...] | None] = {}

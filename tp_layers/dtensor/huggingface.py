@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from tp_layers.dtensor import audit, lora, plan, vocabulary
+from tp_layers.dtensor import audit, experts, lora, plan, vocabulary
 from tp_layers.dtensor.call import Calls
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.linear import as_dtensor
 from tp_layers.dtensor.parameters import initialize_whole
 from tp_layers.dtensor.plan import NAMED, Styles
 from tp_layers.dtensor.wrapping import Method, wrap, wrap_method
+from tp_layers.kernels.errors import warn_once
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -39,8 +40,36 @@ def _mentions(module: nn.Module, name: str) -> bool:
     return name in inspect.unwrap(type(module).forward).__code__.co_names
 
 
+def without_experts(model: nn.Module, own_plan: dict[str, Any]) -> dict[str, Any]:
+    """The plans of earlier releases cut each expert, where `improve` deals them out whole."""
+    names = []
+    for name, module in model.named_modules():
+        if experts.is_experts(module):
+            names += [name, *dict(module.named_parameters(prefix=name))]
+    return plan.without(own_plan, names)
+
+
+def _add_experts(model: nn.Module, styles: Styles) -> None:
+    for name, module in model.named_modules():
+        if not experts.is_experts(module):
+            continue
+        block = plan.parent_of(name)
+        is_adapted = name.endswith(".base_layer")
+        if reason := "peft adapts them" if is_adapted else experts.why_not_experts(module):
+            warn_once(f"every rank holds all the experts of a {type(module).__name__}: {reason}")
+            continue
+        styles[name] = NAMED[plan.EXPERTS]
+        if experts.is_token_wise(model.get_submodule(block)):
+            for short, shared in model.get_submodule(block).named_children():
+                if hasattr(shared, "gate_proj"):
+                    pairs = ("gate", "colwise"), ("up", "colwise"), ("down", "rowwise")
+                    for projection, style in pairs:
+                        styles.setdefault(f"{block}.{short}.{projection}_proj", NAMED[style])
+
+
 def improve(model: Any, styles: Styles) -> None:
     """Changes a model's own plan where it gathers without need, or asks for the impossible."""
+    _add_experts(model, styles)
     for name in [name for name in styles if name.endswith(".gate_up_proj")]:
         mlp, down = plan.parent_of(name), name.removesuffix("gate_up_proj") + "down_proj"
         pair = NAMED["colwise_gather_output"], NAMED["rowwise_split_input"]

@@ -10,11 +10,12 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from tp_layers.dtensor.audit import refusal
-from tp_layers.dtensor.styles import FusedColwiseParallel, FusedRowwiseParallel
+from tp_layers.dtensor.styles import ExpertParallel, FusedColwiseParallel, FusedRowwiseParallel
 from tp_layers.module import ShardedModule
 
 ON_HEADS = "replicated_with_grad_allreduce"  # whole on every rank, and applied to its own heads
-Style = FusedColwiseParallel | FusedRowwiseParallel | str
+EXPERTS = "ep_dispatch_experts"
+Style = FusedColwiseParallel | FusedRowwiseParallel | ExpertParallel | str
 Styles = dict[str, Style]  # by the module's full name
 
 # transformers' names.
@@ -26,6 +27,7 @@ NAMED: Styles = {
     "rowwise_split_input": FusedRowwiseParallel(input_layouts=Replicate()),
     "embedding_rowwise": FusedRowwiseParallel(),
     ON_HEADS: ON_HEADS,
+    EXPERTS: ExpertParallel(),
 }
 # The plans of transformers 5.0 say this.
 _SYNONYMS = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
@@ -47,6 +49,10 @@ def is_row(style: Style | None) -> bool:
     return isinstance(style, FusedRowwiseParallel)
 
 
+def is_experts(style: Style | None) -> bool:
+    return isinstance(style, ExpertParallel)
+
+
 def matched(model: nn.Module, plan: Mapping[str, Any], strict: bool) -> Styles:
     """With `strict`, a pattern must match. A model's own plan also covers its other variants."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -60,6 +66,11 @@ def matched(model: nn.Module, plan: Mapping[str, Any], strict: bool) -> Styles:
             raise ValueError(f"the plan's pattern {pattern!r} matches no module")
         styles |= {name: _style(name, style) for name in names}
     return styles
+
+
+def without(plan: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """The patterns that match none of `names`."""
+    return {key: style for key, style in plan.items() if not any(_matches(n, key) for n in names)}
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -16,12 +16,12 @@ _RANK_STEP = 0x9E3779B97F4B  # odd, so ranks differ in the low 32 bits, which ar
 
 
 def has_dropout(model: nn.Module) -> bool:
-    """As a module, or as an attribute such as transformers' `attention_dropout`."""
+    """As a module, or as an attribute like transformers' `attention_dropout` or `jitter_noise`."""
     return any(
         isinstance(value, float) and value > 0
         for module in model.modules()
         for name, value in vars(module).items()
-        if "drop" in name or "drop" in type(module).__name__.lower()
+        if "drop" in name or "jitter" in name or "drop" in type(module).__name__.lower()
     )
 
 

@@ -117,6 +117,7 @@ def open_in(owner: nn.Module, regions: list[Region], calls: Calls) -> None:
         if outer.whole_tokens or is_requested("output_hidden_states", self, kwargs):
             return inner(self, *args, **kwargs)
         call = outer.part([region.name for region in regions])
+        call.whole_router_logits = is_requested("output_router_logits", self, kwargs)
         output = calls.run(call, lambda: inner(self, *args, **kwargs))
         for region in regions:
             if call.unfinished.get(region.name):

@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 from torch import nn
 
-from tp_layers.dtensor.plan import ON_HEADS, Style, Styles, child_of, is_column, is_row, parent_of
+from tp_layers.dtensor import experts
+from tp_layers.dtensor.plan import (
+    ON_HEADS,
+    Style,
+    Styles,
+    child_of,
+    is_column,
+    is_experts,
+    is_row,
+    parent_of,
+)
 from tp_layers.kernels import torch_compat
 
 
@@ -85,8 +95,8 @@ def is_within(name: str, ancestor: str) -> bool:
 def _obstacle(
     model: nn.Module, name: str, styles: Styles, parents: dict[str, list[str]]
 ) -> str | None:
-    """A block may hold attentions, MLPs, one MLP's own linears, and what treats each token alone:
-    norms, dropout and activations. The audit checks that they do."""
+    """A block may hold attentions, MLPs, experts, one MLP's own linears, and what treats each token
+    alone: norms, dropout and activations. The audit checks that they do."""
     block = model.get_submodule(name)
     if _has_parameters(block, False) or type(block).forward is nn.Module.forward:
         return name
@@ -98,6 +108,8 @@ def _obstacle(
         if full in parents and _has_parameters(child, False):
             return full
         if full in parents or (styles.get(full) not in (None, ON_HEADS) and _is_linear(child)):
+            continue
+        if is_experts(styles.get(child_of(full, "experts"))) and experts.is_token_wise(child):
             continue
         is_simple = not [*child.children(), *child.buffers()]
         if not is_simple or any(parameter.dim() > 1 for parameter in child.parameters()):

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from tp_layers.dtensor import grad_scaler, linear, moves, vocabulary
+from tp_layers.dtensor import experts, grad_scaler, linear, moves, vocabulary
 from tp_layers.dtensor.layer import Layer
 from tp_layers.dtensor.lstm import shard_lstm
 from tp_layers.dtensor.parameters import distribute, reset_as_a_whole
@@ -151,6 +151,21 @@ class FusedRowwiseParallel(_FusedStyle):
             distribute(module, "bias", layer.mesh, Replicate(), self.src_data_rank)
             replace_forward(module, linear.row_forward)
         reset_as_a_whole(module)
+
+
+class ExpertParallel(_FusedStyle):
+    """Shards transformers' module of experts by expert."""
+
+    sequence_dim = None
+    whole_features = True
+    use_local_output = True
+    compress = None
+
+    def why_not(self, module: nn.Module, ranks: int) -> str | None:
+        return experts.why_not_experts(module)
+
+    def shard(self, module: nn.Module, layer: Layer) -> None:
+        experts.shard_experts(module, layer, self.src_data_rank)
 
 
 def _sequence_dim(name: str, layout: Placement | None) -> int | None:

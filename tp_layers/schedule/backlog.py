@@ -19,6 +19,8 @@ from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.schedule.lookahead import Lookahead, Node
 
+HELD_MATRICES = 6  # by default, deferred work may hold so many [tokens, width]
+
 
 class Transfer(NamedTuple):
     pending: Pending[Any]
@@ -71,10 +73,10 @@ class Backlog:
         self._fill(transfer.due, transfer.due)
         return transfer.pending.wait()
 
-    def defer(self, jobs: list[Job], most_bytes: int) -> None:
+    def defer(self, jobs: list[Job], most_bytes: int | None) -> None:
         self._jobs += jobs
         self._nbytes += sum(job.nbytes for job in jobs)
-        while self._nbytes > most_bytes:
+        while most_bytes is not None and self._nbytes > most_bytes:
             self._run(self._jobs.popleft())
 
     def complete(self, owner: Node) -> None:

@@ -93,6 +93,11 @@ def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelini
     return Pipelining(count, deferral) if count else _NOT_FASTER
 
 
+def may_defer(group: Group, input: Tensor) -> bool:
+    """For experts. Deferring changes none of their transfers, so it needs no timing and no vote."""
+    return _setting(group) != "off" and why_not_eager([input]) is None
+
+
 def why_no_stretch(group: Group, hidden: Tensor, rows: int) -> str | None:
     """What rules out a stretch on these hidden states, whatever the blocks are. It is quick."""
     if _setting(group) in ("wgrad", "regather"):

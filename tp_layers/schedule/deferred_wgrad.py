@@ -23,11 +23,17 @@ from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.compute.gemm import Weight
 from tp_layers.kernels.compute.reduce import WeightGradient
-from tp_layers.schedule.backlog import Backlog, Job, Transfer, backlog_of, running_backlog
+from tp_layers.schedule.backlog import (
+    HELD_MATRICES,
+    Backlog,
+    Job,
+    Transfer,
+    backlog_of,
+    running_backlog,
+)
 from tp_layers.schedule.layer import Deferral, Linear, Use, product, stacked
 from tp_layers.schedule.lookahead import Node
 
-_HELD_MATRICES = 6  # by default, deferred work may hold so many [tokens, width]
 # On a CPU, of one weight gradient, so that it delays the next transfer by little. An accelerator
 # would lose more by adding to the whole gradient once for each.
 _JOBS = 4
@@ -168,7 +174,7 @@ def _weight(node: Node, backlog: Backlog, weights: list[Tensor]) -> Weight:
 def _most_bytes(node: Node, like: Tensor) -> int:
     use = node.use
     matrix = node.rows * use.chunks * use.width * like.itemsize
-    return use.deferral.most_bytes or _HELD_MATRICES * matrix
+    return use.deferral.most_bytes or HELD_MATRICES * matrix
 
 
 def _regather(node: Node, backlog: Backlog, shard: Tensor) -> Any:

@@ -81,7 +81,8 @@ class SharedMemoryBackend(Transport):
     name = "shm"
     device_types = ("cpu",)
     trusted = True
-    compresses = True  # it takes such calls, and runs them exactly
+    compresses = True
+    stays_exact = True
     checks_call_agreement = True
 
     def __init__(self, wire: Wire, device: torch.device) -> None:

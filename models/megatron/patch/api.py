@@ -1,9 +1,9 @@
 """Swapping the fused layers into Megatron, and out again.
 
-The layers get a new `forward`. Their classes, parameters and state dicts stay stock's, so
-checkpoints and code that checks a layer's class are unaffected. `patch_megatron` also pipelines the
-transformer layers (stretch/), installs compat/'s repairs, and on a CPU reroutes the collectives of
-small_collectives.py.
+The layers get a new `forward`, and a MoELayer new steps (moe/). Their classes, parameters and state
+dicts stay stock's, so checkpoints and code that checks a layer's class are unaffected.
+`patch_megatron` also pipelines the transformer layers (stretch/), installs compat/'s repairs, and
+on a CPU reroutes the collectives of small_collectives.py.
 
 Megatron is imported only by the functions, so that `enable_megatron_on_cpu` can still come first.
 """
@@ -11,6 +11,7 @@ Megatron is imported only by the functions, so that `enable_megatron_on_cpu` can
 import contextlib
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -46,6 +47,7 @@ def patch_megatron(
 def fuse_classes(**given: Any) -> None:
     """`patch_megatron` without the repairs."""
     from tp_layers.models.megatron.patch import families, forwards, linears, small_collectives
+    from tp_layers.models.megatron.patch.moe import steps
     from tp_layers.models.megatron.patch.stretch import forwards as stretch
 
     options = linears.Options(**given)
@@ -54,6 +56,8 @@ def fuse_classes(**given: Any) -> None:
         _replaced.set(cls, "forward", forwards.for_class(cls, options))
     for replacement in stretch.replacements():
         _replaced.set(*replacement)
+    for name, step in steps.replacements(steps.MoELayer, options).items():
+        _replaced.set(steps.MoELayer, name, step)
     if repairs.is_used_by("cpu"):
         for replacement in small_collectives.replacements(options):
             _replaced.set(*replacement)
@@ -87,6 +91,7 @@ def patch_model(
     model's `sequence_parallel`. That makes new parameters, so do it before wrapping in DDP.
     """
     from tp_layers.models.megatron.patch import families, forwards, linears
+    from tp_layers.models.megatron.patch.moe import steps
 
     group_of(None, backend, chunks, compress)
     if lstm:
@@ -96,6 +101,10 @@ def patch_model(
         is_linear = isinstance(module, families.CLASSES)
         if is_linear and not families.overrides_forward(module, families.base_of(module)):
             module.forward = forwards.for_instance(module, options)
+        if isinstance(module, steps.MoELayer):
+            for name, step in steps.replacements(type(module), options).items():
+                if name not in vars(module) or hasattr(vars(module)[name], "stock_step"):
+                    setattr(module, name, MethodType(step, module))
     if model not in _patched_models:
         _patched_models[model] = first_run.watch(model)
     return survey(model)
@@ -113,5 +122,8 @@ def _restore_forwards(model: nn.Module) -> None:
     for module in model.modules():
         if families.is_fused(vars(module).get("forward")):
             del module.forward
+        for name, value in list(vars(module).items()):
+            if isinstance(value, MethodType) and hasattr(value, "stock_step"):
+                delattr(module, name)
     if cancel_report := _patched_models.pop(model, None):
         cancel_report()

@@ -6,13 +6,15 @@ from typing import Any
 from tp_layers.models.megatron.installed import has_transformer_engine, mindspeed_is_loaded
 from tp_layers.models.megatron.patch import linears
 
-# A family is a module with FORWARDS, METHODS, STOCK_CODE, the three `_reason` functions, and for a
-# stretch `operands` and `why_not_in_stretch`.
+# A family is a module with FORWARDS, METHODS, STOCK_CODE, the three `_reason` functions, for a
+# stretch `operands` and `why_not_in_stretch`, and `why_not_in_expert`.
 FAMILIES: dict[type, Any] = dict.fromkeys(linears.FORWARDS, linears)
+_GROUPED: dict[type, Any] = {}  # layers that hold several experts, with their family
 if has_transformer_engine() and not mindspeed_is_loaded():  # which fakes the package
     from tp_layers.models.megatron.patch import te_linears
 
     FAMILIES |= dict.fromkeys(te_linears.FORWARDS, te_linears)
+    _GROUPED |= dict.fromkeys(te_linears.GROUPED, te_linears)
 CLASSES: tuple[Any, ...] = tuple(FAMILIES)
 
 _BATCH_INVARIANT = "megatron.core.transformer.custom_layers.batch_invariant_kernels"
@@ -41,6 +43,20 @@ def overrides_forward(layer: Any, base: Any) -> str | None:
 
 def fallback_reason(layer: Any, base: type) -> str | None:
     """Why this call must run stock's forward, or None if ours can take its place."""
+    return _why_not_stock(layer, base) or FAMILIES[base].fallback_reason(layer)
+
+
+def why_not_in_expert(layer: Any) -> str | None:
+    """Why our grouped GEMM cannot take this layer's weights."""
+    if type(layer) in _GROUPED:
+        return _GROUPED[type(layer)].why_not_grouped(layer)
+    if not isinstance(layer, CLASSES):
+        return "it is not one of Megatron's own layers"
+    base = base_of(layer)
+    return _why_not_stock(layer, base) or FAMILIES[base].why_not_in_expert(layer)
+
+
+def _why_not_stock(layer: Any, base: type) -> str | None:
     family = FAMILIES[base]
     if method := overrides_forward(layer, base):
         return f"this {type(layer).__name__} has a {method} of its own"
@@ -48,7 +64,7 @@ def fallback_reason(layer: Any, base: type) -> str | None:
         return "batch_invariant_mode is on"
     if name := family.STOCK_CODE.replaced():
         return f"{name} has been replaced"
-    return family.fallback_reason(layer)
+    return None
 
 
 def expected_fallback_reason(layer: Any) -> str | None:

@@ -19,7 +19,7 @@ from tp_layers.kernels.errors import warn_once
 from tp_layers.kernels.log import say_once
 from tp_layers.kernels.runtime.group import group_of
 from tp_layers.kernels.stats import busiest_backend, stats
-from tp_layers.models.megatron.patch.report import is_in_fused_mlp, survey
+from tp_layers.models.megatron.patch.report import experts_within, is_in_fused_mlp, survey
 from tp_layers.schedule.choice import PIPELINED, describe_layers
 
 # Every layer seen so far, with its name in its model and that model's first run.
@@ -29,6 +29,7 @@ _layers = weakref.WeakKeyDictionary[nn.Module, tuple[str, "_FirstRun"]]()
 class _FirstRun:
     def __init__(self, model: nn.Module) -> None:
         from tp_layers.models.megatron.patch import families
+        from tp_layers.models.megatron.patch.moe.recognition import MoELayer
 
         self.model = weakref.ref(model)
         self.calls_before = stats()
@@ -37,7 +38,9 @@ class _FirstRun:
         self.joined: set[str] = set()  # linear layers that ran in a stretch
         self.waiting = set()
         for name, layer in model.named_modules():
-            if isinstance(layer, families.CLASSES):
+            if isinstance(layer, MoELayer):
+                _layers[layer] = name, self
+            elif isinstance(layer, families.CLASSES):
                 _layers[layer] = name, self
                 overridden = families.overrides_forward(layer, families.base_of(layer))
                 if not overridden and not is_in_fused_mlp(model, name):  # else it may never call us
@@ -94,6 +97,14 @@ def record(layer: nn.Module, fallback_reason: str | None) -> None:
         run.waiting.discard(name)
         if not run.waiting:
             run.finish()
+
+
+def record_experts(layer: nn.Module) -> None:
+    """For a MoELayer whose experts we have run. Their own linear layers are then never called."""
+    name, run = _layers[layer]
+    if not run.is_over:
+        run.waiting -= {each for each in run.waiting if each.startswith(experts_within(name))}
+        record(layer, None)
 
 
 def record_stretch(qkv: nn.Module, how: str) -> None:

@@ -15,7 +15,7 @@ from tp_layers import functional
 from tp_layers.autograd import Plan
 from tp_layers.collectives import gather_features, split_features
 from tp_layers.kernels.runtime.group import Group, group_of
-from tp_layers.models.megatron.patch.main_grad import MainGrad
+from tp_layers.models.megatron.patch.main_grad import sink_of
 from tp_layers.models.megatron.patch.stock_code import StockCode, methods_of
 from tp_layers.schedule.layer import Linear
 
@@ -99,9 +99,7 @@ def _group(layer: Any, options: Options) -> Group:
 
 
 def _plan(layer: Any, weight: Tensor, group: Group | None, options: Options) -> Plan:
-    sink = None
-    if layer.gradient_accumulation_fusion:
-        sink = MainGrad(weight, overwrite=hasattr(weight, "__fsdp_param__"))
+    sink = sink_of(layer, weight)
     if group is None or layer.explicit_expert_comm:
         return Plan(None, False, sink=sink)
     features = layer.input_size if hasattr(layer, "input_is_parallel") else layer.output_size
@@ -180,6 +178,9 @@ def fallback_reason(layer: Any) -> str | None:
         if isinstance(layer, cls) and getattr(layer, name, default) is not default:
             return f"its option {name} is not supported"
     return None
+
+
+why_not_in_expert = fallback_reason
 
 
 def expected_fallback_reason(layer: Any) -> None:

@@ -34,3 +34,13 @@ class MainGrad:
         # only for a tied weight, so for any other the values do not matter.
         shared = getattr(self._weight, "zero_out_wgrad", False)
         return torch.zeros_like(weight) if shared else torch.empty_like(weight)
+
+
+def sink_of(layer: Any, weight: Any) -> MainGrad | None:
+    """For a weight of one of Megatron's linear layers, or of Transformer Engine's."""
+    own = vars(layer)  # `getattr` on a module is slow for a name that is missing
+    if own.get("fuse_wgrad_accumulation"):
+        return MainGrad(weight, overwrite=getattr(weight, "overwrite_main_grad", False))
+    if own.get("gradient_accumulation_fusion"):
+        return MainGrad(weight, overwrite=hasattr(weight, "__fsdp_param__"))
+    return None

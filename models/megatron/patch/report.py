@@ -54,12 +54,23 @@ class PatchReport:
 def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> PatchReport:
     """`outcomes` says for layers that have been watched why they ran stock's forward, or None."""
     from tp_layers.models.megatron.patch import families, linears
+    from tp_layers.models.megatron.patch.moe import recognition
 
     report = PatchReport(repairs=repairs.applied())
     lstms = lstm_swap.fallback_reasons(model)
+    taken_over: tuple[str, ...] = ()  # these experts are reported through their MoELayer
     for name, module in model.named_modules():
         left = alone = None
-        if isinstance(module, families.CLASSES):
+        if f"{name}.".startswith(taken_over):
+            continue
+        if isinstance(module, recognition.MoELayer):
+            if outcomes and name in outcomes:
+                left = outcomes[name]
+            else:
+                left = recognition.fallback_reason(module) or recognition.veto_reason(module)
+            if not left:
+                taken_over += (experts_within(name),)
+        elif isinstance(module, families.CLASSES):
             if outcomes and name in outcomes:
                 left = outcomes[name]
             elif is_in_fused_mlp(model, name):
@@ -87,6 +98,11 @@ def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> P
         if alone:
             report.not_overlapped[name] = alone
     return report
+
+
+def experts_within(name: str) -> str:
+    """The start of the names of a MoELayer's experts."""
+    return f"{name}.experts.".lstrip(".")
 
 
 def is_in_fused_mlp(model: nn.Module, name: str) -> bool:

@@ -13,7 +13,7 @@ import transformer_engine.pytorch as te
 from megatron.core.extensions import transformer_engine as wrappers
 from torch import Tensor, nn
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
-from transformer_engine.pytorch.module import base, layernorm_linear, linear
+from transformer_engine.pytorch.module import base, grouped_linear, layernorm_linear, linear
 
 from tp_layers import functional
 from tp_layers.autograd import Plan
@@ -24,7 +24,7 @@ from tp_layers.models.megatron.patch.linears import (
     Operands,
     Options,
 )
-from tp_layers.models.megatron.patch.main_grad import MainGrad
+from tp_layers.models.megatron.patch.main_grad import sink_of
 from tp_layers.models.megatron.patch.stock_code import StockCode, methods_of
 
 _QUANTIZED = "it runs in FP8 or FP4"
@@ -86,9 +86,8 @@ def why_not_in_stretch(layer: Any) -> str | None:
 def _plan(layer: Any, options: Options) -> Plan:
     # While this is true, TE's forward would overwrite main_grad instead of adding to it.
     vars(layer)["is_first_microbatch"] = False
-    weight, sink = layer.weight, None
-    if layer.fuse_wgrad_accumulation:
-        sink = MainGrad(weight, overwrite=getattr(weight, "overwrite_main_grad", False))
+    weight = layer.weight
+    sink = sink_of(layer, weight)
     group = options.on(layer.tp_group)
     features = weight.shape[layer.parallel_mode == "row"] * layer.tp_size  # the sharded size, whole
     return Plan(group, layer.sequence_parallel, options.keep_gathered, sink, features)
@@ -151,15 +150,38 @@ STOCK_CODE = StockCode(
         ),
     }
 )
+GROUPED = [
+    cls
+    for name in ("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear")
+    if (cls := getattr(wrappers, name, None)) is not None
+]
+_GROUPED_CODE = StockCode(
+    {
+        **dict.fromkeys((*GROUPED, te.GroupedLinear), ("forward",)),
+        grouped_linear: ("_GroupedLinear", "general_grouped_gemm"),
+    }
+)
 _DEBUG_STATE = getattr(base, "TEDebugState", None)  # older releases have no debug mode
 
 
-def fallback_reason(layer: Any) -> str | None:
-    """Why this call must go to TE's forward, or None if ours can take its place."""
+def why_not_in_expert(layer: Any) -> str | None:
     if _is_quantized(layer):
         return _QUANTIZED
     if _DEBUG_STATE is not None and _DEBUG_STATE.debug_enabled:
         return "Transformer Engine's debug mode is on"
+    return None
+
+
+def why_not_grouped(layer: Any) -> str | None:
+    if name := _GROUPED_CODE.replaced():
+        return f"{name} has been replaced"
+    return why_not_in_expert(layer)
+
+
+def fallback_reason(layer: Any) -> str | None:
+    """Why this call must go to TE's forward, or None if ours can take its place."""
+    if reason := why_not_in_expert(layer):
+        return reason
     if layer.parallel_mode is None:
         return DISPATCHER_COMMUNICATES
     if layer.tp_size == 1:

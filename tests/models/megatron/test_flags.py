@@ -110,14 +110,24 @@ def test_an_unchanged_script_with_and_without_the_flag(tmp_path):
     assert fused.count("runs on the CPU") == fused.count("on backend shm, 9 layers fused") == 1
 
 
-def test_the_real_pretrain_gpt(request):
+MIXTRAL = """
+--num-experts 4 --moe-router-topk 2 --expert-model-parallel-size 2 --expert-tensor-parallel-size 1
+--moe-token-dispatcher-type alltoall --moe-router-load-balancing-type aux_loss
+--moe-aux-loss-coeff 1e-2 --swiglu --disable-bias-linear --normalization RMSNorm
+--position-embedding-type rope --untie-embeddings-and-output-weights --use-distributed-optimizer
+--overlap-grad-reduce --overlap-param-gather
+"""
+
+
+@pytest.mark.parametrize("flags, fused_layers", [("", 9), (MIXTRAL, 7)], ids=["gpt", "mixtral"])
+def test_the_real_pretrain_gpt(request, flags, fused_layers):
     if (checkout := request.config.getoption("--megatron-lm")) is None:
         pytest.skip("pass --megatron-lm=CHECKOUT")
     script = checkout.resolve() / "pretrain_gpt.py"
-    logs = [launch(script, GPT_FLAGS, flag) for flag in ("", "--use-coc")]
+    logs = [launch(script, GPT_FLAGS, flags, flag) for flag in ("", "--use-coc")]
     stock, fused = map(logged_numbers, logs)
     assert len(stock) == 10 and fused == pytest.approx(stock, rel=1e-3)
-    assert ["9 layers fused" in log for log in logs] == [False, True]
+    assert [f"{fused_layers} layers fused" in log for log in logs] == [False, True]
 
 
 def test_megatron_on_cpu_leaves_torch_alone():

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import warnings
 from unittest import mock
 
@@ -76,11 +77,12 @@ def test_a_layer_that_never_runs_is_not_counted():
 
 
 @on_ranks(2)
-def test_routed_experts_do_not_count_as_fused():
+def test_experts_that_are_left_to_stocks_dispatcher_do_not_count_as_fused():
     start()
+    os.environ["TP_LAYERS_EXPERTS"] = "0"
     found = patch_model(build("moe"))
     assert sorted(found.not_overlapped) == sorted(n for n in found.swapped if "local_experts" in n)
-    assert str(found).startswith("9 layers fused, 8 without overlap, 0 left")
+    assert str(found).startswith("9 layers fused, 8 without overlap, 2 left")
 
 
 @on_ranks(1)

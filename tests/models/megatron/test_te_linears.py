@@ -1,6 +1,7 @@
 """Transformer Engine's layers in Megatron's wrappers, against unpatched TE and the local spec."""
 
 import contextlib
+import re
 from unittest import mock
 
 import pytest
@@ -58,7 +59,7 @@ def pool():
 def build_with_te(kind="gpt", grouped=False, **options):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 
-    experts = KINDS.get(kind, {}).get("num_moe_experts")
+    experts = (KINDS.get(kind, {}) | options).get("num_moe_experts")
     spec = get_gpt_layer_with_transformer_engine_spec(experts, grouped)
     spec.submodules.self_attention.submodules.core_attention = DotProductAttention  # TE's is CUDA's
     return build(kind, spec=spec, **options)
@@ -74,6 +75,7 @@ def share_weights(local, *with_te):
         for name, parameter in model.named_parameters():
             for theirs, ours in LOCAL_NAMES.items():
                 name = name.replace(theirs, ours)
+            name = re.sub(r"(linear_fc.\.[a-z]+)(\d+)$", r"local_experts.\2.\1", name)
             parameter.copy_(local.get_parameter(name))
 
 
@@ -233,12 +235,27 @@ def test_what_we_cannot_do_stays_with_te_layer_by_layer():
 
 
 @with_te
-def test_experts_stay_with_te():
-    start()
-    for grouped, reason in ((True, "grouped experts"), (False, "dispatcher")):
-        report = patch_model(build_with_te("moe", grouped, moe_grouped_gemm=grouped))
-        assert len(report.swapped) == 9 and len(report.left) == (4 if grouped else 8)
-        assert all(".experts." in name and reason in why for name, why in report.left.items())
+def test_experts_equal_the_local_specs():
+    """TE's grouped GEMM has no stand-in, so the oracle is stock's SequentialMLP."""
+    start(ep=2, expert_tp=1)
+    options = {**FUSION, "add_bias_linear": True, "gated_linear_unit": True, "num_moe_experts": 4}
+    options |= {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 1}
+    options |= {"moe_shared_expert_intermediate_size": None, "activation_func_clamp_value": 0.5}
+    recomputed = {"recompute_granularity": "selective", "recompute_modules": ["moe_act"]}
+    local = build("moe", **options)
+    models = [
+        build_with_te("moe", grouped, moe_grouped_gemm=grouped, **options, **more)
+        for grouped, more in ((False, {}), (True, {}), (True, recomputed))
+    ]
+    share_weights(local, *models)
+    wanted = train_from_one_seed(local)
+    for model in models:
+        report = patch_model(model)
+        if OLDEST:
+            assert "needs megatron-core 0.16" in report.left["decoder.layers.0.mlp"]
+            continue
+        assert "decoder.layers.0.mlp" in report.swapped and not report.left
+        torch.testing.assert_close(train_from_one_seed(model), wanted, rtol=1e-4, atol=0)
 
 
 @with_te

@@ -34,6 +34,7 @@ def wait_for_step(out, step, alive):
         ("gpt-tiny --dtype fp16", 1),
         ("lstm-tiny --tp 2 --micro-batch 1", 4),
         ("llama-tiny --pp 2 --dtype bf16 --distributed-optimizer", 4),
+        ("moe-tiny --ep 2 --dtype bf16 --distributed-optimizer", 2),
         ("lstm-tiny --dtype fp16 --distributed-optimizer", 2),
     ],
 )
@@ -58,6 +59,7 @@ def test_resuming_is_bit_for_bit(tmp_path, recipe, ranks):
             ("--tp 2 --distributed-optimizer", 4),
             ("--tp 1 --pp 2", 2),
         ),
+        ("moe-tiny --balance-loss 0", ("--tp 2 --ep 2", 4), ("--tp 2 --ep 1", 2)),
         ("lstm-tiny", ("--tp 3 --no-sequence-parallel", 3), ("--tp 2 --distributed-optimizer", 4)),
     ],
 )
@@ -187,11 +189,11 @@ def stored(tmp_path):
     return Path(shutil.copytree(STORED / "format-1", tmp_path / "run"))
 
 
-@pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.parametrize("format", ["1", "2", "2-experts"])
 def test_a_stored_run_goes_on_as_it_did(tmp_path, format):
     stored = Path(shutil.copytree(STORED / f"format-{format}", tmp_path / "run"))
     wanted = metrics(stored, *EXACTLY)
-    run("train llama-tiny --tp 1 --resume --keep 1 --out", stored).ok()
+    run("train llama-tiny --tp 1 --ep 1 --resume --keep 1 --out", stored).ok()
     assert metrics(stored)[-2]["resumed_from"] == 2
     assert metrics(stored, *EXACTLY) == pytest.approx(wanted, abs=1e-4)
     (saved,) = RunFolder(stored).checkpoints()  # its own reading kept nothing from being pruned

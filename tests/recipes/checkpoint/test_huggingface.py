@@ -88,6 +88,7 @@ def test_pretrained_models(name, ranks, chat):
         "gpt-tiny",
         "gpt-tiny --model.bias --model.gelu tanh --model.no-tied",
         "llama-tiny --model.no-tied --model.bias --model.rope-scaling 8 --model.head-size 16",
+        "moe-tiny --ep 2",
     ],
 )
 def test_export_and_import_again(tmp_path, recipe):

@@ -68,7 +68,7 @@ def our_results(saved):
     loss.backward()
     finalize_model_grads([engine.ddp])
     group, grads = group_of(None), {}
-    for name, parameter, sharding in shards_of(engine.model, group):
+    for name, parameter, sharding, _ in shards_of(engine.model):
         whole = sharding.gather(parameter.main_grad, group)
         grads[name] = whole[:VOCABULARY] if name in BY_VOCABULARY else whole
 
@@ -187,7 +187,7 @@ def elements_copied(saved):
             return op(*args, **kwargs or {})
 
     with Counting():
-        load_weights(model, group_of(None), source)
+        load_weights(model, source)
     return sum(counts), sum(p.count_nonzero().item() for p in model.parameters())
 
 

@@ -74,8 +74,8 @@ def test_any_layout_gets_its_own_elements(folder):
             own, stored = cut.shard(wanted, group), checkpoint.stored(name)
             ends = sorted({0, 1, own.numel() // 3, own.numel() - 1, own.numel()})
             for start, stop in itertools.combinations(ends, 2):
-                shard, elements = Shard(name, own, cut), range(start, stop)
-                got = _own_elements(stored, shard, group, elements, vocabulary)
+                shard, elements = Shard(name, own, cut, group), range(start, stop)
+                got = _own_elements(stored, shard, elements, vocabulary)
                 assert torch.equal(got, own.flatten()[start:stop]), (name, group, elements)
 
 

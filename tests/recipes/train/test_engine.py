@@ -44,6 +44,8 @@ def test_every_label_weighs_the_same_wherever_it_falls(is_split):
             wanted = theirs.grad.flatten()[start : start + master.numel()]
             torch.testing.assert_close(master.grad.flatten(), wanted)
 
-    moments = torch.tensor(sum(state["exp_avg"].numel() for state in engine.adam.state.values()))
+    moments = torch.tensor(
+        sum(state["exp_avg"].numel() for state in engine.adams[0].state.values())
+    )
     dist.all_reduce(moments)
     assert moments == sum(p.numel() for p in plain.parameters()) * (1 if is_split else 3)

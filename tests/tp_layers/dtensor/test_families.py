@@ -1,7 +1,6 @@
 """`parallelize` on transformers' decoders, against the unsharded models."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tp_layers import parallelize
-from tp_layers.kernels import FallbackWarning
 
 from ranks import on_ranks
 from unsharded import CLOSE, batch, decoder, full, same_step, twins
@@ -128,15 +126,6 @@ def test_ranks_start_from_the_first_ones_weights_and_seed():
     assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
     shard = ours.lm_head.weight.to_local()
     assert shard.untyped_storage().nbytes() <= 19 * 24 * 4
-
-
-@on_ranks(2)
-def test_experts_stay_whole_with_a_warning():
-    with pytest.warns(FallbackWarning, match=r"without sequence parallelism: model.layers.0.mlp"):
-        whole, ours = twins(decoder("mixtral", num_local_experts=2, intermediate_size=24))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", FallbackWarning)
-        same_step(whole, ours, batch())
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Megatron's MoELayer, with our dispatch, experts and combine between its router and its sum."""
