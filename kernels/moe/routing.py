@@ -1,6 +1,7 @@
 """How many tokens go where. The ranks exchange their counts once for a layer."""
 
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,18 +15,7 @@ from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.kernels.runtime.group import Group
 
 # Tokens are counted in this many parts. Only then is it known how many chunks they are worth.
-_PARTS = 4
-
-
-class _Rows(NamedTuple):
-    """Of one expert, on average. Every further GEMM reads the expert's weights again."""
-
-    to_overlap: int  # with fewer, its own and its peers' tokens are multiplied together
-    in_a_chunk: int
-
-
-_ON_CPU = _Rows(to_overlap=16, in_a_chunk=128)
-_ON_ACCELERATOR = _Rows(to_overlap=256, in_a_chunk=512)
+PARTS = 4
 
 
 class Placement(NamedTuple):
@@ -63,16 +53,57 @@ class Chunk(NamedTuple):
     counts: list[int]  # the rows that arrive for each of this rank's experts
 
 
-class Routing(NamedTuple):
-    group: Group
-    placement: Placement
-    chosen: Tensor  # [tokens, experts], boolean
+class Batches(NamedTuple):
+    """Which rows are multiplied together."""
+
     leaving: Tensor  # [tokens, ranks], boolean
     chunks: list[Chunk]
     # For each of its experts, this rank's own tokens. None: they are part of the one chunk.
     own_counts: list[int] | None
+
+
+class Routing(NamedTuple):
+    group: Group
+    placement: Placement
+    chosen: Tensor  # [tokens, experts], boolean
+    reached: Tensor  # [tokens, ranks], boolean
     can_overlap: bool  # the transport moves data while this rank computes
-    is_vetoed: bool
+    from_all: list[list[int]]  # [part][this rank's expert]
+    from_self: list[list[int]]  # the same, of its own tokens
+    rows: list[list[list[int]]]  # [sender][part][receiver]
+    # These three are sums over all ranks.
+    tokens: int
+    pairs: int  # of a token and an expert
+    vetoes: int
+
+    def in_chunks(self, count: int) -> Batches:
+        """With 0, this rank's own tokens go the way of all others."""
+        group = self.group
+        from_all = self.from_all
+        from_self = self.from_self
+        if group.size == 1:
+            return Batches(self.reached, [], _summed(from_self))
+        step = len(from_all) // max(1, count)
+        length = ceil_div(len(self.chosen), len(from_all))
+        chunks = []
+        for first in range(0, len(from_all), step):
+            parts = slice(first, first + step)
+            table = [_summed(of_sender[parts]) for of_sender in self.rows]
+            counts = _summed(from_all[parts])
+            if count:
+                counts = list(map(operator.sub, counts, _summed(from_self[parts])))
+                for rank, row in enumerate(table):
+                    row[rank] = 0
+            tokens = range(len(self.chosen))[first * length : (first + step) * length]
+            chunks.append(Chunk(len(tokens), table, counts))
+        if not count:
+            return Batches(self.reached, chunks, None)
+        is_peer = torch.arange(group.size, device=self.chosen.device) != group.rank
+        return Batches(self.reached & is_peer, chunks, _summed(from_self))
+
+
+def forced_chunks(group: Group) -> int | None:
+    return group.chunks or settings.chunks()
 
 
 def count_tokens(group: Group, placement: Placement, chosen: Tensor, veto: bool = False) -> Routing:
@@ -80,60 +111,37 @@ def count_tokens(group: Group, placement: Placement, chosen: Tensor, veto: bool 
 
     Any rank's `veto` reaches all of them.
     """
-    own = placement.experts_of(group.rank)
-    reached = placement.by_run(chosen, False).any(2)
-    leaving = placement.by_rank(reached)
-    if group.size == 1:
-        return Routing(group, placement, chosen, leaving, [], _read(chosen.sum(0)), False, veto)
-
-    forced = group.chunks or settings.chunks()
-    parts = forced or _PARTS
+    reached = placement.by_rank(placement.by_run(chosen, False).any(2))
+    parts = forced_chunks(group) or PARTS
     length = ceil_div(len(chosen), parts)
-    marks = torch.cat([chosen, leaving], 1)
+    marks = torch.cat([chosen, reached, chosen.new_ones(len(chosen), 1)], 1)
     marks = functional.pad(marks, (0, 0, 0, parts * length - len(marks)))
     counts = marks.unflatten(0, (parts, length)).sum(1, dtype=torch.int32)
     counts, can_overlap = _gather(group, placement, functional.pad(counts, (0, 1), value=veto))
 
-    # counts is [senders, parts, experts + receivers + 1]. The host reads only what it needs.
-    by_expert, by_rank, vetoes = counts.split([placement.experts, group.size, 1], 2)
-    arriving = by_expert[:, :, own.start : own.stop].long()
-    needed = [arriving.sum(0), arriving[group.rank], by_rank.long(), by_expert.sum(), vetoes.sum()]
-    numbers = torch.tensor(_read(torch.cat([each.flatten() for each in needed])), device="cpu")
-    from_all, from_self, rows, pairs, vetoes = (
-        flat.view(each.shape)
-        for flat, each in zip(numbers.split([n.numel() for n in needed]), needed, strict=True)
-    )
-
-    count = _chunk_count(group, int(pairs) // placement.experts, chosen.is_cpu)
-    count = (forced or count) if can_overlap else 0
-    own_counts = None
-    if count:
-        own_counts = from_self.sum(0).tolist()
-        from_all = from_all - from_self
-        rows.diagonal(dim1=0, dim2=2).zero_()
-        leaving = leaving & (torch.arange(group.size, device=chosen.device) != group.rank)
-    step = parts // max(1, count)
-    chunks = [
-        Chunk(
-            len(range(len(chosen))[first * length : (first + step) * length]),
-            rows[:, first : first + step].sum(1).tolist(),
-            from_all[first : first + step].sum(0).tolist(),
-        )
-        for first in range(0, parts, step)
-    ]
-    return Routing(group, placement, chosen, leaving, chunks, own_counts, can_overlap, bool(vetoes))
+    sizes = [placement.experts, group.size, 1, 1]
+    by_expert, by_rank, tokens, vetoes = counts.long().split(sizes, 2)  # each [senders, parts, n]
+    own = placement.experts_of(group.rank)
+    arriving = by_expert[:, :, own.start : own.stop]
+    sums = tokens.sum(), by_expert.sum(), vetoes.sum()
+    totals = _on_host(arriving.sum(0), arriving[group.rank], by_rank, *sums)
+    return Routing(group, placement, chosen, reached, can_overlap, *totals)
 
 
-def _chunk_count(group: Group, rows_per_expert: int, on_cpu: bool) -> int:
-    """0: too few to overlap."""
-    rows = _ON_CPU if on_cpu else _ON_ACCELERATOR
-    if rows_per_expert < rows.to_overlap:
-        return 0
-    arriving = rows_per_expert * (group.size - 1) // group.size
-    return next((count for count in (4, 2) if arriving >= count * rows.in_a_chunk), 1)
+def _on_host(*totals: Tensor) -> list[Any]:
+    """As nested lists, in one copy."""
+    numbers = torch.cat([each.flatten() for each in totals]).cpu()
+    pieces = numbers.split([each.numel() for each in totals])
+    return [flat.view(each.shape).tolist() for flat, each in zip(pieces, totals, strict=True)]
+
+
+def _summed(rows: list[list[int]]) -> list[int]:
+    return list(map(sum, zip(*rows, strict=True)))
 
 
 def _gather(group: Group, placement: Placement, counts: Tensor) -> tuple[Tensor, bool]:
+    if group.size == 1:
+        return counts[None], False
     own = counts.view(1, -1)
     whole = own.new_empty(group.size, own.shape[1])
 
@@ -146,7 +154,3 @@ def _gather(group: Group, placement: Placement, counts: Tensor) -> tuple[Tensor,
     splits = [1] * group.size
     can_overlap = group.run(Op.EXPERT_COUNTS, own, splits, own.shape[1], work, details=details)
     return whole.view(group.size, *counts.shape), can_overlap
-
-
-def _read(counts: Tensor) -> list[int]:
-    return counts.tolist()

@@ -78,6 +78,7 @@ def test_the_docs_backend_passes_and_a_planted_fault_does_not(tmp_path, plant, v
         ("mlp", "8x4x6", 1, {"torch", "collective", "dtensor"}),
         ("lstm", "3x2x6", 1, {"torch", "collective", "torch-fp32"}),
         ("step", "8x2x16", 1, {"torch", "collective"}),
+        ("moe", "8x2x16", 4, {"torch", "stock-moe"}),
         ("transformers", "8x2x16", 1, {"torch", "dtensor", "plain", "torch-gemm", "collective"}),
     ],
 )

@@ -25,6 +25,7 @@ from tp_layers.moe.experts import Experts, Projection
 from tp_layers.moe.layer import routed_experts
 from tp_layers.recipes.verify.expert_cases import check_experts
 from tp_layers.recipes.verify.setting import Setting
+from tp_layers.schedule import trials
 
 from ranks import DIED, on_ranks, run_ranks
 
@@ -99,7 +100,7 @@ def test_counts_reach_the_host_once_and_miss_no_cache():
     check_experts(PIPELINE, [600, 600], 4)
     misses = request_for.cache_info().misses
     before = Counter(stats())
-    with mock.patch.object(routing, "_read", wraps=routing._read) as read:
+    with mock.patch.object(routing, "_on_host", wraps=routing._on_host) as read:
         check_experts(PIPELINE, [700, 511], 4, seed=1)
     assert read.call_count == 1 and request_for.cache_info().misses == misses
     calls = {op: count for (op, _), count in (Counter(stats()) - before).items()}
@@ -119,6 +120,16 @@ def test_the_same_bits_at_every_run_and_with_8_bits_on_the_wire():
     with pytest.raises(AssertionError, match="output"):
         check_experts(at, [500, 400], 8, 4, width=128)
     check_experts(at._replace(backend="shm"), [500, 400], 8, 4, width=128)
+
+
+@on_ranks(2)
+def test_timing_happens_once_and_touches_no_gradient(tmp_path):
+    os.environ.update(TP_LAYERS_TUNE="1", TP_LAYERS_SHM_DIR="/missing")
+    os.environ["TP_LAYERS_CACHE_DIR"] = str(tmp_path)
+    with mock.patch.object(trials, "fastest", wraps=trials.fastest) as fastest:
+        for seed, favoured in enumerate((None, 2, 3)):
+            check_experts(Setting(), [90, 100 + seed], 4, favoured=favoured, seed=seed)
+    assert fastest.call_count == 1
 
 
 def layer(x, weights, experts=4, width=8):

@@ -38,15 +38,15 @@ class Call:
 
 
 class Operand(NamedTuple):
-    """A batch's rows, expert after expert: all of `source`, or those that `index` picks."""
+    """A batch's rows, expert after expert: all of `source`, or the `picked` ones."""
 
     source: Tensor
-    index: Tensor | None = None
+    picked: Tensor | None = None
 
     def rows(self, start: int, stop: int) -> Tensor:
-        if self.index is None:
+        if self.picked is None:
             return self.source[start:stop]
-        return self.source.index_select(0, self.index[start:stop])
+        return self.source.index_select(0, self.picked[start:stop])
 
 
 class _Part(NamedTuple):
@@ -152,14 +152,14 @@ def _by_expert(
     operands: list[Operand], counts: list[list[int]], experts: range
 ) -> Sequence[Tensor]:
     """Each of these experts' rows, from all batches."""
-    pieces = []  # [batch][expert]
+    pieces: list[Sequence[Tensor]] = []  # [batch][expert]
     for operand, sizes in zip(operands, counts, strict=True):
         start = sum(sizes[: experts.start])
         own = sizes[experts.start : experts.stop]
-        if any(own) or not pieces:
+        if any(own):
             pieces.append(operand.rows(start, start + sum(own)).split(own))
-    if len(pieces) == 1:
-        return pieces[0]
+    if len(pieces) < 2:
+        return pieces[0] if pieces else [operands[0].source[:0]] * len(experts)
     by_expert = list(zip(*pieces, strict=True))
     whole = torch.cat([piece for own_pieces in by_expert for piece in own_pieces])
     return whole.split([sum(map(len, own_pieces)) for own_pieces in by_expert])

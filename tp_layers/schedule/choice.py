@@ -77,7 +77,7 @@ def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelini
     most = rows // (_CPU_CHUNK_ROWS if input.is_cpu else _ACCELERATOR_CHUNK_ROWS)
     if most < 2:
         return _FEW_TOKENS
-    if not _is_timed(group, input):
+    if not is_timed(group, input):
         work = rows * sum(linear.plan.features * linear.width for linear in linears) // group.size
         wanted = work // _CPU_CHUNK_WORK if input.is_cpu else _CHUNKS
         return Pipelining(max(2, min(most, wanted, _CHUNKS)), deferral)
@@ -87,7 +87,7 @@ def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelini
     def time() -> int:
         return trials.time_stretch(name, linears, rows, counts, deferral, for_layer)
 
-    count = _once(group, (name, deferral, len(counts)), time)
+    count = once(group, (name, deferral, len(counts)), time)
     if not count:
         _answers(group)[_rejected(input, rows)] = _NOT_FASTER
     return Pipelining(count, deferral) if count else _NOT_FASTER
@@ -155,10 +155,10 @@ def _for_layer(group: Group, linear: Linear, input: Tensor, rows: int) -> Deferr
     if reason is not None:
         return reason
     deferral = _deferral(group)
-    if _setting(group) or not _is_timed(group, input):
+    if _setting(group) or not is_timed(group, input):
         return deferral
     name = _size_class("a layer", [linear], rows)
-    timed = _once(group, (name, deferral), lambda: trials.time_layer(name, linear, rows, deferral))
+    timed = once(group, (name, deferral), lambda: trials.time_layer(name, linear, rows, deferral))
     return timed or _NOT_FASTER
 
 
@@ -180,13 +180,13 @@ def _obstacle(group: Group, tensors: Sequence[Tensor], rows: int, width: int) ->
 def _why_link_needs_none(group: Group, like: Tensor, width: int) -> str | None:
     setting = _setting(group)
     forced = group.backend or settings.backend()
-    is_timed = _is_timed(group, like)
+    by_timing = is_timed(group, like)
     topic = f"schedule {setting or 'auto'}, holding {_deferral(group).most_bytes or 'auto'} bytes"
 
     def ask(transport: Any) -> str | None:
         wire = transport.wire
         wire.compare("choosing a schedule", topic)
-        if setting is not None or is_timed:
+        if setting is not None or by_timing:
             return None
         if forced is not None and not (transport.name == forced and transport.overlaps):
             return f"the backend {forced} has a schedule of its own"
@@ -194,8 +194,8 @@ def _why_link_needs_none(group: Group, like: Tensor, width: int) -> str | None:
         is_one_host = wire.board is not None if like.is_cpu else len(set(wire.hosts)) == 1
         return "the ranks share a host, whose link is fast" if is_one_host else None
 
-    key = topic, forced, is_timed, like.device
-    reason = _once(group, key, lambda: group.consult(like, topic, ask))
+    key = topic, forced, by_timing, like.device
+    reason = once(group, key, lambda: group.consult(like, topic, ask))
     if reason is None and _link_speed(group, like, width) == link_load.FAST:
         return "the link is fast"
     return reason
@@ -204,13 +204,13 @@ def _why_link_needs_none(group: Group, like: Tensor, width: int) -> str | None:
 def _link_speed(group: Group, like: Tensor, width: int) -> str | None:
     """Between CPU hosts, unless something else decides, or nothing may be measured."""
     is_fixed = settings.tune() is False or torch.are_deterministic_algorithms_enabled()
-    if not like.is_cpu or is_fixed or _setting(group) or _is_timed(group, like):
+    if not like.is_cpu or is_fixed or _setting(group) or is_timed(group, like):
         return None
     kind = like.dtype, width, group.compress or settings.compress()
-    return _once(group, kind, lambda: link_load.speed(group, like.detach(), width))
+    return once(group, kind, lambda: link_load.speed(group, like.detach(), width))
 
 
-def _is_timed(group: Group, like: Tensor) -> bool:
+def is_timed(group: Group, like: Tensor) -> bool:
     is_fixed = group.backend or group.chunks or settings.backend() or settings.chunks()
     return not is_fixed and tuning.is_on(like.device)
 
@@ -265,7 +265,7 @@ def _answers(group: Group) -> dict[object, Any]:
     return _settled.setdefault(group.communicator, {})
 
 
-def _once(group: Group, key: object, settle: Callable[[], _Result]) -> _Result:
+def once(group: Group, key: object, settle: Callable[[], _Result]) -> _Result:
     answers = _answers(group)
     if key not in answers:
         # Selective checkpointing would keep a trial's results, and replay them as the model's.

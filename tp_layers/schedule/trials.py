@@ -43,7 +43,7 @@ def time_layer(name: str, linear: Linear, rows: int, deferral: Deferral) -> Defe
     }
     with _stand_in(pair, linear.width, rows) as block:
         runs = {key: block.layer_by_layer(lambda *_, way=way: way) for key, way in ways.items()}
-        return ways[_fastest(name, runs, block)]
+        return ways[fastest(name, runs, block.group, block.input)]
 
 
 def time_stretch(
@@ -61,22 +61,28 @@ def time_stretch(
             key: block.pipelined(count, deferral) if count else block.layer_by_layer(choose)
             for key, count in ways.items()
         }
-        return ways[_fastest(name, runs, block)]
+        return ways[fastest(name, runs, block.group, block.input)]
 
 
-def _fastest(name: str, runs: Mapping[str, Callable[[], object]], block: "_Block") -> str:
+def fastest(name: str, runs: Mapping[str, Callable[[], object]], group: Group, like: Tensor) -> str:
     def on_wire(ask: Callable[[Any], Any]) -> Any:
-        return block.group.consult(block.input, "timing", lambda transport: ask(transport.wire))
+        return group.consult(like, "timing", lambda transport: ask(transport.wire))
 
-    return tuning.fastest(name, runs, block.input.device, on_wire, margin=_MARGIN)
+    return tuning.fastest(name, runs, like.device, on_wire, margin=_MARGIN)
+
+
+@contextlib.contextmanager
+def apart_from_the_model(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as contexts:
+        if torch_compat.has_saved_tensors_hooks():  # a checkpoint must not record the trial
+            contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(*[Tensor.detach] * 2))
+        contexts.enter_context(torch.autocast(device.type, enabled=False))
+        yield
 
 
 @contextlib.contextmanager
 def _stand_in(linears: Sequence[Linear], width: int, rows: int) -> Iterator["_Block"]:
-    with contextlib.ExitStack() as contexts:
-        if torch_compat.has_saved_tensors_hooks():  # a checkpoint must not record the trial
-            contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(*[Tensor.detach] * 2))
-        contexts.enter_context(torch.autocast(linears[0].weights[0].device.type, enabled=False))
+    with apart_from_the_model(linears[0].weights[0].device):
         yield _Block(linears, width, rows)
 
 

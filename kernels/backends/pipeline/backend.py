@@ -24,7 +24,7 @@ from tp_layers.kernels.backends.pipeline.scratch import Scratch
 from tp_layers.kernels.backends.schedules import gather_in_one_collective
 from tp_layers.kernels.backends.transport import Table, Transport
 from tp_layers.kernels.comm import codec
-from tp_layers.kernels.comm.call import ALL_REDUCING_MATMULS, Call, Op
+from tp_layers.kernels.comm.call import ALL_REDUCING_MATMULS, EXPERT_OPS, Call, Op
 from tp_layers.kernels.comm.pending import Pending, all_of
 from tp_layers.kernels.comm.rounds import Round, ceil_div, plan_rounds, split_sizes
 from tp_layers.kernels.comm.wire import Wire
@@ -69,7 +69,7 @@ class PipelineBackend(Transport):
         return None
 
     def is_preferred(self, call: Call) -> bool:
-        if call.chunks is not None:
+        if call.chunks is not None and call.op not in (Op.EXPERT_COUNTS, *EXPERT_OPS):
             return True
         if not self._on_cpu:  # `plain` needs far fewer launches
             return False

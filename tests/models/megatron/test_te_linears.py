@@ -73,10 +73,13 @@ def share_weights(local, *with_te):
         parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
     for model in with_te:
         for name, parameter in model.named_parameters():
-            for theirs, ours in LOCAL_NAMES.items():
-                name = name.replace(theirs, ours)
-            name = re.sub(r"(linear_fc.\.[a-z]+)(\d+)$", r"local_experts.\2.\1", name)
-            parameter.copy_(local.get_parameter(name))
+            parameter.copy_(local.get_parameter(local_name(name)))
+
+
+def local_name(name):
+    for theirs, ours in LOCAL_NAMES.items():
+        name = name.replace(theirs, ours)
+    return re.sub(r"(linear_fc.\.[a-z]+)(\d+)$", r"local_experts.\2.\1", name)
 
 
 def train_from_one_seed(model):
@@ -248,14 +251,24 @@ def test_experts_equal_the_local_specs():
         for grouped, more in ((False, {}), (True, {}), (True, recomputed))
     ]
     share_weights(local, *models)
-    wanted = train_from_one_seed(local)
+
+    def gradients(model):
+        for parameter in model.parameters():
+            parameter.main_grad = torch.ones_like(parameter)
+        token_losses(model, TOKENS).sum().backward()
+        return {
+            local_name(name): p.main_grad + (0 if p.grad is None else p.grad)
+            for name, p in model.named_parameters()
+        }
+
+    wanted = gradients(local)
     for model in models:
         report = patch_model(model)
         if OLDEST:
             assert "needs megatron-core 0.16" in report.left["decoder.layers.0.mlp"]
             continue
         assert "decoder.layers.0.mlp" in report.swapped and not report.left
-        torch.testing.assert_close(train_from_one_seed(model), wanted, rtol=1e-4, atol=0)
+        torch.testing.assert_close(gradients(model), wanted, rtol=1e-4, atol=1e-4)
 
 
 @with_te

@@ -82,6 +82,25 @@ def our_results(saved):
     return loss.item(), {key: grad.numpy() for key, grad in grads}, logits
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "mixtral", "num_local_experts": 3, "sliding_window": 5},
+        {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 16}
+        | {"num_experts_per_tok": 3, "norm_topk_prob": True},
+    ],
+    ids=lambda settings: settings["model_type"],
+)
+def test_a_mixture_of_experts(tmp_path, settings):
+    logits = their_model(write_model(tmp_path, **settings))(TOKENS[:, :-1]).logits
+    wanted = functional.cross_entropy(logits.flatten(0, 1), TOKENS[:, 1:].flatten())
+    saved = open_model(str(tmp_path))
+    loss, _, decoded = run_ranks(2, our_results, saved=saved)[0]
+    assert loss == pytest.approx(wanted.item(), abs=1e-5)
+    torch.testing.assert_close(torch.tensor(decoded), logits[0, 19:], rtol=1e-4, atol=1e-4)
+    assert config_from(config_to(saved.config)) == saved.config
+
+
 def check_against_transformers(folder, ranks=2):
     model = their_model(folder)
     logits = model(TOKENS[:, :-1]).logits

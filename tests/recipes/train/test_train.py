@@ -188,3 +188,15 @@ def test_eval_reproduces_the_validation_loss_and_tensorboard_has_it(alone):
     assert scores["bits_per_byte"] == pytest.approx(math.log2(scores["perplexity"]))
     (event,) = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("val_loss")
     assert (event.step, event.value) == (6, pytest.approx(val_loss))
+
+
+def test_experts_train_alike_at_any_layout_and_log_their_load(tmp_path):
+    common = "moe-tiny", BRIEF, "--steps 4 --sample-tokens 3"
+    wanted = curve(tmp_path / "alone", *common, "--no-use-coc")
+    got = curve(tmp_path / "ours", *common, "--tp 2 --ep 2 --recompute full", ranks=2)
+    assert got == pytest.approx(wanted, abs=1e-4)
+    rows = [metrics(tmp_path / name)[-1] for name in ("alone", "ours")]
+    load = torch.tensor(rows[1]["expert_load"])
+    assert load.shape == (2, 8) and load.mean() == pytest.approx(1, abs=1e-3)
+    assert rows[1]["busiest_expert"] == pytest.approx(load.max()) and load.max() > 1
+    assert rows[0]["expert_load"] == rows[1]["expert_load"]

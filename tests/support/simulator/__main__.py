@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
-from simulator import blocks, calibration, lstm
+from simulator import blocks, calibration, experts, lstm
 from simulator.cases import LLAMA_8B, LLAMA_70B, async_tp_gain, decoding, speed_ups
 from simulator.fake_gpu import RaceError
 from simulator.timeline import AT_500_W, AT_650_W, ETHERNET, PCIE, SLOW_PCIE
@@ -123,7 +123,7 @@ def show_blocks():
 def main():
     try:
         show_the_instrument()
-        failed = show_predictions() + show_blocks() + lstm.show()
+        failed = show_predictions() + show_blocks() + experts.show() + lstm.show()
     except RaceError as error:
         print(f"simulate: a race: {error}")
         return 1

@@ -14,7 +14,7 @@ from tp_layers.kernels.backends.peer import PeerBackend
 from tp_layers.kernels.comm import p2p
 from tp_layers.kernels.comm.symmetric_memory import SymmetricMemory
 
-from simulator import blocks, calibration, fake_gpu, lstm, timeline
+from simulator import blocks, calibration, experts, fake_gpu, lstm, timeline
 from simulator.cases import (
     BF16,
     LLAMA_8B,
@@ -358,3 +358,11 @@ def check_the_schedule_across_layers_does_not_race_and_gains_with_many_queues():
     found = blocks.traces(machine, 2, LLAMA_8B, ["off", "stretch"], TP_LAYERS_TUNE="0")
     stock, per_op, ours = (timeline.seconds(trace, machine) for trace in found)
     assert ours < 0.95 * per_op < stock
+
+
+def check_experts_have_no_race_and_one_wait_of_the_host():
+    for one_queue in (True, False):
+        machine = H100._replace(one_queue=one_queue, link=timeline.PCIE)
+        overlapped, serial = experts.traces(machine, 4, experts.MIXTRAL, TP_LAYERS_CHUNKS="2")
+        assert overlapped.names().count("all_to_all") == 2 * serial.names().count("all_to_all") > 0
+        assert seconds(overlapped, machine) < seconds(serial, machine)

@@ -97,8 +97,8 @@ def _why_not_code(layer: Any) -> str | None:
         return f"its dispatcher is a {type(layer.token_dispatcher).__name__}"
     if type(layer.experts) not in _EXPERTS:
         return f"its experts are a {type(layer.experts).__name__}"
-    if name := _STOCK_CODE.replaced():
-        return f"{name} has been replaced"
+    if replaced := _STOCK_CODE.replaced():
+        return f"{replaced} has been replaced"
     mlps = getattr(layer.experts, "local_experts", None)
     if mlps is not None and any(type(mlp) is not MLP for mlp in mlps):
         return "one of its experts is no plain MLP"

@@ -92,7 +92,7 @@ def _count(options: Options, layer: Any, chosen: Tensor) -> Routing | None:
         veto = recognition.veto_reason(layer)
         group = options.on(dispatcher.tp_ep_group)
         routing = count_tokens(group, placement, chosen.bool(), veto is not None)
-        if not routing.is_vetoed:
+        if not routing.vetoes:
             return routing
         reason = veto or "another rank's experts have a hook"
     if reason != recognition.ON_ONE_RANK:
