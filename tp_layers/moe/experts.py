@@ -9,6 +9,9 @@ from torch import Tensor
 from tp_layers.autograd import GradientSink, autocast
 from tp_layers.kernels.compute.grouped_gemm import Matrices
 
+# Takes [rows, features] and the router's weights [rows]. It has no parameters or randomness.
+Activation = Callable[[Tensor, Tensor], Tensor]
+
 
 class Projection(NamedTuple):
     """One linear layer of every expert."""
@@ -44,7 +47,6 @@ class Experts(NamedTuple):
     """
 
     up: Projection
-    activation: Callable[[Tensor, Tensor], Tensor]  # takes [rows, features], and p [rows]
+    activation: Activation
     down: Projection
     weighs_input: bool = False  # p multiplies x instead, and is 1 from there on
-    recomputes_activation: bool = False

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from tp_layers.kernels import settings
 from tp_layers.kernels.comm.call import Op
@@ -165,16 +164,8 @@ class _Forward:
 
     def _down(self, hidden: _Hidden) -> Tensor:
         batch, features, probs, weights = hidden
-        activation = self._experts.activation
-        remake = None
-        if self._experts.recomputes_activation and torch.is_grad_enabled():
-            remake = activation
-            a = checkpoint(activation, features, probs, use_reentrant=False)
-        else:
-            a = activation(features, probs)
         token, call, matrices = self._call(1, self._experts.down)
-        a = a.to(features.dtype)
-        sums = Down.apply(token, a, call, matrices, batch, remake, (features, probs))
+        sums = Down.apply(token, features, probs, self._experts.activation, call, matrices, batch)
         if (bias := self._experts.down.bias) is None:
             return sums
         weights = torch.where(batch.picks.mask, weights, 0).to(bias.dtype)

@@ -3,10 +3,11 @@
     Up      H = spread(X) Wᵀ      δX = collect(δH W)      δW = δHᵀ spread(X)
     Down    Y = collect(A Wᵀ)     δA = spread(δY) W       δW = spread(δY)ᵀ A
 
-A token's copies, one for each of its experts, are never kept. `wgrad.py` computes δW.
+Only X and H are kept: a token's copies, one for each of its experts, and A = activation(H) are made
+again. That frees more memory than the deferred δW of `wgrad.py` takes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from tp_layers.autograd import first_order_only
 from tp_layers.kernels.compute.grouped_gemm import grouped_matmul
 from tp_layers.kernels.moe.picks import Picks
 from tp_layers.moe import wgrad
+from tp_layers.moe.experts import Activation
 from tp_layers.moe.wgrad import Call, Operand
 from tp_layers.schedule.backlog import backlog_of
 
@@ -52,39 +54,45 @@ class Up(torch.autograd.Function):
 
 
 class Down(torch.autograd.Function):
-    """With `remake`, it keeps that function's `sources` in place of A."""
-
     @staticmethod
     def forward(
         ctx: Any,
         token: Tensor,
-        a: Tensor,
+        hidden: Tensor,
+        probs: Tensor,
+        activation: Activation,
         call: Call,
         weights: Sequence[Tensor],
         batch: Batch,
-        remake: Callable[..., Tensor] | None,
-        sources: tuple[Tensor, ...],
     ) -> Tensor:
+        ctx.activation = activation
         ctx.call = call
         ctx.batch = batch
-        ctx.remake = remake
-        kept = (sources if remake else (a,)) if ctx.needs_input_grad[0] else ()
-        ctx.kept = len(kept)
-        ctx.save_for_backward(*kept, *weights)
+        ctx.save_for_backward(hidden, probs, *weights)
+        a = _activated(activation, hidden, probs)
         return batch.picks.collect(_product(a, call, weights, batch, is_forward=True))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only()
-        saved = ctx.saved_tensors
+        hidden, probs, *weights = ctx.saved_tensors
         picks = ctx.batch.picks
-        da = None
-        if ctx.needs_input_grad[1]:
-            da = _dgrad(ctx, picks.spread(dy), saved[ctx.kept :])
+        inputs = [each.detach().requires_grad_() for each in (hidden, probs)]
+        has_dgrad = any(ctx.needs_input_grad[1:3])
+        with torch.set_grad_enabled(has_dgrad):
+            a = _activated(ctx.activation, *inputs)
         if wgrad.is_needed(ctx):
-            a = ctx.remake(*saved[: ctx.kept]) if ctx.remake else saved[0]
-            wgrad.add(ctx, ctx.batch.experts, picks.counts, Operand(dy, picks.rows), Operand(a))
-        return None, da, None, None, None, None, None
+            operands = Operand(dy, picks.rows), Operand(a.detach())
+            wgrad.add(ctx, ctx.batch.experts, picks.counts, *operands)
+        grads: Sequence[Tensor | None] = None, None
+        if has_dgrad:
+            grads = torch.autograd.grad(a, inputs, _dgrad(ctx, picks.spread(dy), weights))
+        return None, *grads, None, None, None, None
+
+
+def _activated(activation: Activation, hidden: Tensor, probs: Tensor) -> Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):  # as it is in backward
+        return activation(hidden, probs).to(hidden.dtype)
 
 
 def _dgrad(node: Any, dy: Tensor, weights: Sequence[Tensor]) -> Tensor:

@@ -99,6 +99,8 @@ def add(node: Node, experts: range, counts: list[int], dy: Operand, x: Operand) 
         number = backlog.ahead.deadline(torch_compat.sequence_nr(owner))
         torch_compat.set_sequence_nr(owner, number)
     backlog.defer(jobs, call.most_bytes)
+    if call.most_bytes is None and call.batches == 1:  # there is no transfer to hide
+        backlog.complete(owner)
 
 
 class _Gradients:

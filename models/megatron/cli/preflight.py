@@ -116,7 +116,7 @@ def _of_our_flags(args: _Args, fuses: bool) -> Iterator[Finding]:
         for name in given:
             yield Finding(_flag(name), "every layer is stock's", "Add --use-coc")
         return
-    if args.tensor_model_parallel_size == 1 and args.expert_model_parallel_size == 1:
+    if args.tensor_model_parallel_size == 1 and (args.expert_model_parallel_size or 1) == 1:
         problem = "with one tensor-parallel rank there is no communication to hide"
         yield Finding("--use-coc", problem, "Raise --tensor-model-parallel-size")
     if args.coc_compare and _graphs_flag(args):

@@ -21,7 +21,9 @@ def on_fake_devices():
 
 
 def _backward(output, inputs, grad_output):
-    """All gradients are computed, and none is kept."""
+    """All gradients are computed. Only those of a graph of one node are returned."""
+    if not _parents(output.grad_fn):
+        return output.grad_fn.apply(grad_output)[-len(inputs) :]
     task, callbacks = next(_tasks), []
     private = {
         "graph_task_id": lambda: task,

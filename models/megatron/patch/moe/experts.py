@@ -9,22 +9,20 @@ import torch
 from torch import Tensor
 
 from tp_layers.models.megatron.patch.main_grad import sink_of
+from tp_layers.models.megatron.patch.moe.recognition import parts_of
 from tp_layers.models.megatron.patch.stretch.recognition import gather_parameters
 from tp_layers.moe.experts import Experts, Projection
 from tp_layers.schedule.shadows import shadowed
 
 
 def experts_of(module: Any) -> Experts:
-    for part in module.modules():
+    for part in parts_of(module):
         gather_parameters(part)
     if hasattr(module, "local_experts"):
         experts = _sequential(module.local_experts)
     else:
         experts = _stacked(module) if hasattr(module, "weight1") else _grouped_by_te(module)
-    return experts._replace(
-        weighs_input=module.config.moe_apply_probs_on_input,
-        recomputes_activation=getattr(module, "activation_recompute", False),
-    )
+    return experts._replace(weighs_input=module.config.moe_apply_probs_on_input)
 
 
 def _sequential(mlps: Sequence[Any]) -> Experts:

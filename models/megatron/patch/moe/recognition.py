@@ -8,7 +8,7 @@ from megatron.core.transformer.moe import experts, token_dispatcher
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import nn
 
-from tp_layers.kernels import settings
+from tp_layers.kernels import settings, torch_compat
 from tp_layers.models.megatron.patch import families
 from tp_layers.models.megatron.patch.stock_code import StockCode
 from tp_layers.models.megatron.patch.stretch.recognition import has_hooks
@@ -22,6 +22,7 @@ STEPS = (
     "postprocess",
 )
 HAS_STEPS = all(hasattr(MoELayer, step) for step in STEPS)
+TURNED_OFF = "TP_LAYERS_EXPERTS is 0"
 ON_ONE_RANK = "its experts are all on one rank"
 
 _DISPATCHERS = (
@@ -62,17 +63,25 @@ def fallback_reason(layer: Any) -> str | None:
     if not HAS_STEPS:
         return "taking over its experts needs megatron-core 0.16"
     if not settings.takes_experts():
-        return "TP_LAYERS_EXPERTS is 0"
+        return TURNED_OFF
     return _why_not_options(layer) or _why_not_code(layer) or _why_not_groups(layer)
 
 
 def veto_reason(layer: Any) -> str | None:
     """As `fallback_reason`, for what one rank alone may have."""
-    for name, module in layer.experts.named_modules(prefix="experts"):
+    for module in parts_of(layer.experts):
         forward = vars(module).get("forward")
         if has_hooks(module) or not (forward is None or families.is_fused(forward)):
-            return f"its {name} has a hook, or a forward of its own"
+            return f"its experts' {type(module).__name__} has a hook, or a forward of its own"
     return None
+
+
+def parts_of(module: nn.Module) -> list[Any]:
+    """As `modules()`, which for 64 experts would take a millisecond."""
+    parts: list[Any] = [module]
+    for part in parts:
+        parts += [child for child in torch_compat.children(part).values() if child is not None]
+    return parts
 
 
 def _why_not_options(layer: Any) -> str | None:
@@ -102,13 +111,24 @@ def _why_not_code(layer: Any) -> str | None:
     mlps = getattr(layer.experts, "local_experts", None)
     if mlps is not None and any(type(mlp) is not MLP for mlp in mlps):
         return "one of its experts is no plain MLP"
-    if any(type(parameter) is not nn.Parameter for parameter in layer.experts.parameters()):
-        return "its weights are quantized or sharded further"
-    if not hasattr(layer.experts, "weight1"):
-        linears = [
+    if type(layer.experts).__name__ == "GroupedMLP":
+        holders = [layer.experts]
+    else:
+        holders = [
             each for mlp in mlps or [layer.experts] for each in (mlp.linear_fc1, mlp.linear_fc2)
         ]
-        return next(filter(None, map(_why_not_linear, linears)), None)
+        if reason := next(filter(None, map(_why_not_linear, holders)), None):
+            return reason
+    return _why_not_parameters(parts_of(layer.experts), set(holders))
+
+
+def _why_not_parameters(parts: list[nn.Module], holders: set[nn.Module]) -> str | None:
+    for part in parts:
+        for parameter in torch_compat.parameters(part).values():
+            if parameter is not None and part not in holders:
+                return f"its experts' {type(part).__name__} has parameters"
+            if parameter is not None and type(parameter) is not nn.Parameter:
+                return "its weights are quantized or sharded further"
     return None
 
 

@@ -95,7 +95,7 @@ def _count(options: Options, layer: Any, chosen: Tensor) -> Routing | None:
         if not routing.vetoes:
             return routing
         reason = veto or "another rank's experts have a hook"
-    if reason != recognition.ON_ONE_RANK:
+    if reason not in (recognition.ON_ONE_RANK, recognition.TURNED_OFF):
         warn_once(f"a {type(layer).__name__} runs stock's dispatcher: {reason}")
     first_run.record(layer, reason)
     return None
