@@ -106,4 +106,4 @@ def start(
     # Both passes make the same calls. A rank that has left backward must not pair with its peers.
     if torch_compat.in_backward():
         details = f"{details} in backward" if details else "backward"
-    return group.start(op, like, splits, width, work, details=details, may_drop=True)
+    return group.start(op, like, splits, width, work, details=details, is_scheduled=True)

@@ -32,6 +32,7 @@ _SPIN_SECONDS = 1e-3  # before a waiter sleeps, since waking takes as long as an
 _BUFFERED_BYTES = 64 << 10  # what the kernel takes in without being read, at the least
 _PUMP_SECONDS = 4e-3  # each round costs the GEMMs a switch of threads
 _BATCH = 16  # messages in one system call
+_Bytes = ctypes.c_char * (1 << 40)  # ctypes would make a new class for every other length
 
 
 @dataclass(slots=True)
@@ -230,7 +231,7 @@ class Sockets:
 
 def _memory_of(tensor: Tensor) -> memoryview:
     assert tensor.is_contiguous()
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    return memoryview(_Bytes.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
 
 
 def _sleep_on(ways: list[_Way]) -> bool:

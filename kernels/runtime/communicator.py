@@ -64,12 +64,12 @@ class Communicator:
         return self._guarded(request.call.op, self._run, request, work, operands)
 
     def start(
-        self, request: Request, work: Work[Pending[_Result]], operands: Operands, may_drop: bool
+        self, request: Request, work: Work[Pending[_Result]], operands: Operands, is_scheduled: bool
     ) -> Pending[_Result]:
         """`run`, for work that starts a transfer. Other calls may come before its wait."""
         if self.wire.size == 1:
             return self._alone(request, work, operands)
-        return self._guarded(request.call.op, self._start, request, work, operands, may_drop)
+        return self._guarded(request.call.op, self._start, request, work, operands, is_scheduled)
 
     def refuse(self, error: Exception) -> None:
         """Takes the place of a call with a bad argument, so that the peers need not wait for it."""
@@ -165,9 +165,9 @@ class Communicator:
         return result
 
     def _start(
-        self, request: Request, work: Work[Pending[_Result]], operands: Operands, may_drop: bool
+        self, request: Request, work: Work[Pending[_Result]], operands: Operands, is_scheduled: bool
     ) -> Pending[_Result]:
-        choice = self._begin(request, work, operands)
+        choice = self._begin(request, work, operands, needs_room=not is_scheduled)
         with torch.no_grad():
             started = work(choice.backend, choice.call, *operands)
         self.wire.flush()
@@ -181,9 +181,9 @@ class Communicator:
                 return started.wait()
 
         count(choice.counted)
-        return self._open.add(request.call, number, Pending(finish), self._guarded, may_drop)
+        return self._open.add(request.call, number, Pending(finish), self._guarded, is_scheduled)
 
-    def _begin(self, request: Request, work: Work[object], operands: Operands) -> _Choice:
+    def _begin(self, request: Request, work: Work[object], operands: Operands, needs_room: bool = True) -> _Choice:
         op = request.call.op
         self._settle(op)
         self._on_cpu = request.on_cpu
@@ -192,7 +192,7 @@ class Communicator:
         elif not self._on_cpu and not is_capturing(request.device):
             self._compare_if_in_doubt(request)
         choice = self._chosen.get(request) or self._choose(request, work, operands)
-        if self._open.entries:
+        if needs_room and self._open.entries:
             self._open.make_room(request.call, choice.backend.workspace_bytes)
         if not choice.backend.checks_call_agreement:
             self.wire.agree()

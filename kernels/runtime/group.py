@@ -76,14 +76,16 @@ class Group:
         *operands: Tensor | None,
         features: int = 0,
         details: str = "",
-        may_drop: bool = False,
+        is_scheduled: bool = False,
     ) -> Pending[_Result]:
         """`run`, for work that starts a transfer. Other calls may come before its wait.
 
-        Dropping the Pending fails the group. With `may_drop`, the next call waits for it instead.
+        Dropping the Pending fails the group, and open transfers share the workspace. Neither holds
+        for one that `is_scheduled`: the next call waits for it if it was dropped, and the schedule
+        bounds its memory. The workspace would let only one large transfer be open.
         """
         request = self._request(op, like, splits, width, features, details)
-        return _entry(self.name)[1].start(request, work, operands, may_drop)
+        return _entry(self.name)[1].start(request, work, operands, is_scheduled)
 
     def consult(self, like: Tensor, topic: str, ask: Callable[[Any], _Result]) -> _Result:
         """Returns ask(transport), which may use the wire. All ranks call this together."""

@@ -19,7 +19,7 @@ MOST_OPEN = 256
 class _Entry:
     op: str
     number: int  # of its call
-    nbytes: int  # 0 once it is over
+    nbytes: int  # that count against the workspace
     transfer: Pending[Any]  # held here, so that its buffers outlive a caller that drops it
     may_drop: bool
     handle: "weakref.ref[Pending[Any]] | None" = None  # what the caller has
@@ -35,10 +35,11 @@ class OpenTransfers:
         number: int,
         transfer: Pending[_Result],
         guarded: Callable[..., Any],
-        may_drop: bool,
+        is_scheduled: bool,
     ) -> Pending[_Result]:
         """Returns the caller's handle, which waits through guarded(op, step)."""
-        entry = _Entry(call.op, number, _buffer_bytes(call), transfer, may_drop)
+        nbytes = 0 if is_scheduled else _buffer_bytes(call)
+        entry = _Entry(call.op, number, nbytes, transfer, is_scheduled)
         handle = Pending(functools.partial(guarded, call.op, self._finish, entry))
         entry.handle = weakref.ref(handle)
         self.entries.append(entry)

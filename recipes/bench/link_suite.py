@@ -13,7 +13,8 @@ ours, torch   patched and stock Megatron; or `parallelize` and transformers' `tp
 dtensor       for transformers' Llama, torch's `parallelize_module`
 per-op        ours without the schedule across layers
 wgrad         per-op, with deferred weight gradients
-regather      wgrad, with early re-gathers. What ours gains over this is the pipelined stretch's
+regather      wgrad, with early re-gathers
+stretch       regather, with the pipelined stretch. Ours is whichever of these four it has chosen
 exact         with --coc-compress, ours without it
 limit         the step over shared memory, while plain sockets carry ours' bytes over the link
 unlimited     ours with no limit on the rate
@@ -40,14 +41,14 @@ from tp_layers.kernels.runtime.group import group_of
 from tp_layers.kernels.tracks import timeline
 from tp_layers.recipes.bench.link import Link, Ring
 from tp_layers.recipes.bench.report import DISPATCHERS, with_faster_stock
-from tp_layers.recipes.bench.switches import on_backend, with_less_schedule
+from tp_layers.recipes.bench.switches import on_backend, with_each_schedule
 from tp_layers.recipes.bench.timing import Measurement, Variant, computing_seconds, measure
 from tp_layers.recipes.commands import Bench
 from tp_layers.recipes.errors import UserError
 from tp_layers.schedule import choice
 
 LAYERS = 8
-VARIANTS = ("limit", "unlimited", "per-op", "wgrad", "regather")  # those that only this suite has
+VARIANTS = ("limit", "unlimited", "per-op", "wgrad", "regather", "stretch")  # only this suite's
 EXCHANGE_SHAPE = (256, 1024)  # a rank's 1 MiB, in fp32
 _OF_THE_STEP = ("ours", "exact", "gemm", "torch", "dtensor")
 _EXCHANGE_GBITS = 0.4
@@ -125,7 +126,7 @@ def time_step(command: Bench, step: dict[str, Variant], device: torch.device) ->
         rates += [bits / (busy * computation) for busy in command.busy or (1,)]
 
     variants = {name: step[name] for name in _OF_THE_STEP if name in step}
-    variants |= {"unlimited": step["ours"], **with_less_schedule(step["ours"])}
+    variants |= {"unlimited": step["ours"], **with_each_schedule(step["ours"])}
     with contextlib.closing(Ring(link)) as ring:
         if device.type == "cpu" and _COMMON_MEMORY in os.environ:
             over_memory = on_backend(_AcrossHosts, step.get("exact", step["ours"]))

@@ -71,9 +71,9 @@ def on_backend(kind: type[Transport], variant: Variant) -> Variant:
     return with_setting("TP_LAYERS_BACKEND", kind.name, variant)
 
 
-def with_less_schedule(ours: Variant) -> dict[str, Variant]:
+def with_each_schedule(ours: Variant) -> dict[str, Variant]:
     """To show what each part of the schedule across layers adds."""
-    names = {"per-op": "off", "wgrad": "wgrad", "regather": "regather"}
+    names = {"per-op": "off", "wgrad": "wgrad", "regather": "regather", "stretch": "stretch"}
     return {name: with_setting("TP_LAYERS_SCHEDULE", part, ours) for name, part in names.items()}
 
 
