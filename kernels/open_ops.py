@@ -46,9 +46,7 @@ def start_gather_matmul(
 
     def consume(piece: Tensor, start: int) -> None:
         # If this transfer was dropped, FSDP may have freed the parameters since.
-        if all(
-            x is None or x.untyped_storage().nbytes() >= x.nbytes for x in (weight.matrix, bias)
-        ):
+        if has_memory(weight.matrix) and (bias is None or has_memory(bias)):
             multiply(piece, start)
 
     def work(transport: Transport, call: Call) -> Pending[tuple[Tensor, Tensor]]:
@@ -88,6 +86,11 @@ def start_reduce(group: Group, terms: Tensor, splits: Sequence[int] | None) -> P
     if splits is None:
         return start(group, Op.ALL_REDUCE, terms, group.shares(len(terms)), terms.shape[1], work)
     return start(group, Op.REDUCE_SCATTER, terms, splits, terms.shape[1], work)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """A framework may free a tensor's storage, and fill it again later."""
+    return tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 
 def _cut(call: Call, pieces: int | None) -> Call:

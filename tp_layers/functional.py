@@ -185,7 +185,10 @@ def checked_linear(
 def _deferral(
     input: Tensor, weights: tuple[Tensor, ...], plan: Plan, seq_len: int | None, is_column: bool
 ) -> Deferral | None:
-    if plan.group is None or torch.compiler.is_compiling():
+    if plan.group is None:
+        return None
+    if torch.compiler.is_compiling():
+        choice.report_compiled()
         return None
     rows = math.prod(input.shape[:-1] if seq_len is None else (seq_len, *input.shape[1:-1]))
     return choice.for_layer(input, weights, plan, is_column, rows)

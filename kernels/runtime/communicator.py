@@ -183,7 +183,9 @@ class Communicator:
         count(choice.counted)
         return self._open.add(request.call, number, Pending(finish), self._guarded, is_scheduled)
 
-    def _begin(self, request: Request, work: Work[object], operands: Operands, needs_room: bool = True) -> _Choice:
+    def _begin(
+        self, request: Request, work: Work[object], operands: Operands, needs_room: bool = True
+    ) -> _Choice:
         op = request.call.op
         self._settle(op)
         self._on_cpu = request.on_cpu

@@ -327,6 +327,29 @@ def test_between_hosts_it_follows_the_link_and_repeats_a_close_call(tmp_path):
     how_it_runs(200)  # and with a real measurement
 
 
+@on_ranks(2)
+def test_large_transfers_stay_open_together():
+    os.environ["TP_LAYERS_WORKSPACE_MB"] = "0.01"
+    group, done = group_of(None, "pipeline"), []
+    weight = mock.Mock(matrix=torch.ones(64, 2), multiply=lambda *_: done.append(True))
+    started = [
+        open_ops.start_gather_matmul(group, torch.ones(40, 64), weight, None, [40, 40])
+        for _ in range(3)
+    ]
+    assert not done  # the GEMM is part of the wait
+    for pending in started:
+        pending.wait()
+    assert done
+
+
+@on_ranks(2)
+def test_compiled_layers_say_that_they_stand_aside():
+    layer = ColumnParallelLinear(8, 8)
+    with mock.patch.object(choice, "say_once") as say:
+        torch.compile(layer, backend="eager", fullgraph=True)(torch.randn(4, 8))
+    assert "torch.compile orders the ops itself" in say.call_args.args[0]
+
+
 @pytest.mark.parametrize("winner", ["each op", "pieces", "stretch of 2"])
 @on_ranks(2)
 def test_timing_runs_whole_blocks_and_its_choice_is_stored(winner, tmp_path):

@@ -35,6 +35,14 @@ class SharedInput:
             return project([module], carrier, None)[0]
         return output
 
+    def carrier(self) -> Tensor:
+        """What the parent's own code is given."""
+        x = self.source
+        if self.leading is None:
+            return self.carried_by(x.view_as(x))
+        stand_in = x.new_full((), torch.nan).expand(*self.leading, x.shape[-1])
+        return self.carried_by(audit.mark(stand_in, Kind.STAND_IN))
+
     def carried_by(self, tensor: Tensor) -> Tensor:
         tensor.shared_input = self  # type: ignore[attr-defined]
         return tensor
@@ -65,10 +73,7 @@ def share_input(parent: nn.Module, columns: list[str]) -> None:
         if len(linears) > 1:
             for linear, output in zip(linears, project(linears, x, leading), strict=True):
                 shared.outputs[layer_of(linear).projection] = output
-        if leading is None:
-            return shared.carried_by(x.view_as(x))
-        stand_in = x.new_full((), torch.nan).expand(*leading, x.shape[-1])
-        return shared.carried_by(audit.mark(stand_in, Kind.STAND_IN))
+        return shared.carrier()
 
     def forward(call: Callable[[Tensor], Any], parent: nn.Module, x: Tensor) -> Any:
         return call(prepare(parent, x))

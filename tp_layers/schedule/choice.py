@@ -16,6 +16,7 @@ from tp_layers.autograd import Plan
 from tp_layers.kernels import settings, torch_compat
 from tp_layers.kernels.capture import is_capturing, is_on_side_stream
 from tp_layers.kernels.comm.call import SMALL_ROWS
+from tp_layers.kernels.log import say_once
 from tp_layers.kernels.runtime import tuning
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.schedule import link_load, trials
@@ -28,8 +29,9 @@ PIPELINED = "pipelined"
 _CHUNKS = 4
 _CPU_CHUNK_ROWS = 128  # a GEMM needs so many for its full speed
 _ACCELERATOR_CHUNK_ROWS = 1024
-_CPU_CHUNK_WORK = 3 << 28  # multiplications on a rank. With fewer, a chunk's Python shows
+_CPU_BLOCK_WORK = 1 << 30  # multiplications on a rank. With fewer, the chunks' Python eats the gain
 _FEW_TOKENS = "there are too few tokens"
+_COMPILED = "torch.compile orders the ops itself"
 _NOT_FASTER = "it was no faster when timed"
 
 # What the ranks have settled, by their communicator. Two keys hold what has happened instead.
@@ -79,8 +81,9 @@ def for_stretch(linears: Sequence[Linear], input: Tensor, rows: int) -> Pipelini
         return _FEW_TOKENS
     if not is_timed(group, input):
         work = rows * sum(linear.plan.features * linear.width for linear in linears) // group.size
-        wanted = work // _CPU_CHUNK_WORK if input.is_cpu else _CHUNKS
-        return Pipelining(max(2, min(most, wanted, _CHUNKS)), deferral)
+        if input.is_cpu and work < _CPU_BLOCK_WORK:
+            return "the block is too small to repay the chunks"
+        return Pipelining(min(most, _CHUNKS), deferral)
     name = _size_class("a block" if torch.is_grad_enabled() else "a block's forward", linears, rows)
     counts = [count for count in (2, 4, 8) if count <= most]
 
@@ -111,7 +114,7 @@ def why_no_stretch(group: Group, hidden: Tensor, rows: int) -> str | None:
 def why_not_eager(tensors: Sequence[Tensor]) -> str | None:
     """The schedule's transfers outlive the ops that start them, which no tracer can follow."""
     if torch.compiler.is_compiling():
-        return "torch.compile orders the ops itself"
+        return _COMPILED
     if is_capturing(tensors[0].device):
         return "a graph is being captured"
     if is_on_side_stream(tensors[0].device):
@@ -121,6 +124,13 @@ def why_not_eager(tensors: Sequence[Tensor]) -> str | None:
     if not all(map(_is_plain, tensors)):
         return "it is given a tensor subclass"
     return None
+
+
+@torch_compat.constant_when_compiled
+def report_compiled() -> bool:
+    """While a layer is traced."""
+    say_once(f"across layers, compiled code: overlap within each op only: {_COMPILED}")
+    return True
 
 
 def is_watched() -> bool:

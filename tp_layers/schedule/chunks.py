@@ -46,10 +46,6 @@ class Chunks:
         runs = self._runs(as_rows(whole))
         return [torch.cat(runs[index :: self.count]) for index in range(self.count)]
 
-    def joined(self, chunks: list[Tensor]) -> Tensor:
-        """The reverse of `of_shard`."""
-        return torch.cat(chunks)
-
     def _runs(self, whole: Tensor) -> list[Tensor]:
         return list(whole.split([size for sizes in self._sizes for size in sizes]))
 

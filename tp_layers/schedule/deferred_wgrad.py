@@ -196,7 +196,7 @@ def _regather_next(backlog: Backlog) -> None:
                 return
             shard = node.saved_tensors[0]
             # Megatron frees a norm's output that it will recompute, and later fills it in place.
-            is_there = shard.untyped_storage().nbytes() >= shard.nbytes
+            is_there = open_ops.has_memory(shard)
             nbytes = node.rows * use.chunks * use.width * shard.itemsize
             if is_there and nbytes <= _most_bytes(node, shard):
                 _regather(node, backlog, shard)

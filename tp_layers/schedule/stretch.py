@@ -35,8 +35,8 @@ Function = Callable[[Any, int], Any]  # takes a chunk [rows, width], and its ind
 Step = Linear | Move | Function
 
 
-def run(chunks: Chunks, inputs: list[Any], steps: Sequence[Step], deferral: Deferral) -> list[Any]:
-    """Returns each chunk's result, in the list that held its input."""
+def run(chunks: Chunks, inputs: list[Any], steps: Sequence[Step], deferral: Deferral) -> None:
+    """Each step's result takes its input's place in that list, so that the input is freed."""
     stages: list[list[Function]] = [[]]
     costs = [0]
     for step in steps:
@@ -60,7 +60,6 @@ def run(chunks: Chunks, inputs: list[Any], steps: Sequence[Step], deferral: Defe
             inputs[index] = function(inputs[index], index)
             if not chunks.is_sharded:
                 _leave_room_in_backward(function, inputs[index], latest_starts, index)
-    return inputs
 
 
 def _leave_room_in_backward(function: Any, link: Any, latest: list[Any], index: int) -> None:

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor, nn
 
 from tp_layers.dtensor import audit
@@ -153,9 +152,7 @@ class Block:
         sizes = [len(steps.shard_of(column)) for column in columns]
         for column, output in zip(columns, qkv.view(*shape, -1).split(sizes, -1), strict=True):
             shared.outputs[layer_of(column).projection] = output
-        if leading is None:
-            return shared.carried_by(input.view_as(input))
-        return shared.carried_by(input.new_full((), torch.nan).expand(*shape, input.shape[-1]))
+        return shared.carrier()
 
     def _why_not(self, module: nn.Module) -> str | None:
         if isinstance(self.attention, str):

@@ -184,8 +184,8 @@ class _Run:
         if route is not None:
             following = [*route.modules, None][route.modules.index(module) + 1]
         if route is not None and following is not None and route.is_open(following):
-            _, program = self.choose(following)
-            if program is not None:
+            chosen, program = self.choose(following)
+            if program is not None and not isinstance(chosen, str):
                 stretch.load(output)
                 stretch.store(program.input)
                 x, projected = self._run_into(following, program, stretch, input, pipelining)

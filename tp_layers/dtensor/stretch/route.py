@@ -17,6 +17,7 @@ from tp_layers.dtensor.survey import has_hooks
 from tp_layers.kernels import torch_compat
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.schedule import choice, vote
+from tp_layers.schedule.ahead import Ahead
 
 
 class BlockList:
@@ -34,16 +35,16 @@ class BlockList:
         return None if self.region is None else self.region.leading
 
 
-class Route:
+class Route(Ahead):
     """Lasts for one call of the module that runs the list."""
 
     def __init__(self, blocks: BlockList, owner: nn.Module, short: str, may_cross: bool) -> None:
+        super().__init__()
         self.blocks = blocks
         self.modules = list(owner.get_submodule(short).children())
         self._owner = owner
         self._may_cross = may_cross
         self._is_agreed: bool | None = None
-        self._left: tuple[object, Tensor, Any] | None = None
 
     def why_no_stretch(self, hidden: Tensor, rows: int) -> str | None:
         """All ranks call this together, before anything that hooks may change."""
@@ -52,14 +53,6 @@ class Route:
         if reason is None and self._is_agreed is None:
             self._is_agreed = vote.ranks_agree(self._owner, group, hidden.device)
         return reason or (None if self._is_agreed else vote.DIFFERENT)
-
-    def leave(self, taker: object, input: Tensor, result: Any) -> None:
-        self._left = taker, input, result
-
-    def take(self, taker: object, input: Tensor) -> Any:
-        left = self._left
-        self._left = None
-        return left[2] if left and left[0] is taker and left[1] is input else None
 
     def is_open(self, module: nn.Module) -> bool:
         """Whether a stretch may pass this block's borders. FSDP and checkpoints stand there."""

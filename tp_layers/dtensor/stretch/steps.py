@@ -68,7 +68,7 @@ class Stretch:
 
     def joined(self, symbol: Symbol) -> Tensor:
         """After the run, for a symbol that was kept: its value, in the shape of `like`."""
-        rows = self.chunks.joined([values[symbol] for values in self._values])
+        rows = torch.cat([values[symbol] for values in self._values])
         return rows.view(*self.like.shape[:-1], rows.shape[1])
 
     def keep(self, symbol: Symbol) -> None:

@@ -103,7 +103,7 @@ class Stretch:
 
     def joined(self, chunks: list[Tensor]) -> Tensor:
         """This rank's [sequence, batch, hidden]. Megatron's pipeline wants it to be no view."""
-        output = self.chunks.joined(chunks).view(self.like.shape)
+        output = torch.cat(chunks).view(self.like.shape)
         return make_viewless_tensor(output, output.requires_grad, keep_graph=True)
 
     def _dtype(self, bias: Tensor | None) -> Any:
