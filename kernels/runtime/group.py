@@ -194,6 +194,7 @@ def _group(process_group: ProcessGroup | None, options: _Options) -> Group:
         if (communicator := _communicators.get(key)) is None:
             communicator = _communicators[key] = Communicator(process_group)
             if process_group is not None:
+                framework.on_new_group()
                 weakref.finalize(process_group, _forget, key).atexit = False
         rank, size = communicator.wire.rank, communicator.wire.size
         name = f"group {next(_numbers)}, rank {rank} of {size}, {backend}, {chunks}, {compress}"

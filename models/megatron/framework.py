@@ -1,4 +1,4 @@
-"""Gives the kernels and layers Megatron's default group and its kind of checkpoint entry.
+"""Gives the kernels and layers Megatron's default group, checkpoint entries and order of buckets.
 
 Importing this does not import Megatron.
 """
@@ -20,6 +20,14 @@ def _checkpoint_entry(*arguments: Any) -> Any:
     return sharded_tensor(*arguments)
 
 
+def _order_buckets() -> None:
+    if "megatron.core.distributed" in sys.modules:
+        from tp_layers.models.megatron import bucket_order
+
+        bucket_order.install()
+
+
 def register() -> None:
     framework.default_group = _tensor_parallel_group
+    framework.on_new_group = _order_buckets
     framework.checkpoint_entry = _checkpoint_entry

@@ -22,7 +22,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.T5 import T5Model, t5_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from tp_layers import stats
@@ -67,7 +67,8 @@ def start(pp=1, dp=1, chunks=None, ep=1, expert_tp=None):
     if DEVICE != "cpu":
         torch.accelerator.set_device_index(dist.get_rank() % torch.accelerator.device_count())
         repairs.install("tests")  # as `tp-layers run` does, so that stock runs without apex
-    MoEAuxLossAutoScaler.main_loss_backward_scale = None  # an earlier test's
+    moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = None  # an earlier test's
+    vars(moe_utils).get("_MOE_LAYER_WISE_LOGGING_TRACKER", {}).clear()
     new_group = dist.new_group
 
     def on_the_device(*args, backend=None, **options):  # the pool's own group is gloo's

@@ -103,7 +103,7 @@ def test_gradients_accumulate_as_the_unsharded_models(backend):
 def events_of(models):
     """In backward: "gather", "regather", "reduce", and "wgrad" for each GEMM of one."""
     events = []
-    start, add = open_ops._start, WeightGradient.add
+    start, add = open_ops.start, WeightGradient.add
     names = {Op.OPEN_ALL_GATHER_MATMUL: "gather", Op.ALL_GATHER_WEIGHT_GRAD: "regather"}
 
     def spy(group, op, *rest):
@@ -113,7 +113,7 @@ def events_of(models):
 
     loss = models.losses(12)[1]
     with (
-        mock.patch.object(open_ops, "_start", spy),
+        mock.patch.object(open_ops, "start", spy),
         mock.patch.object(WeightGradient, "add", lambda *a: events.append("wgrad") or add(*a)),
     ):
         loss.backward()

@@ -54,8 +54,7 @@ def _add_experts(model: nn.Module, styles: Styles) -> None:
         if not experts.is_experts(module):
             continue
         block = plan.parent_of(name)
-        is_adapted = name.endswith(".base_layer")
-        if reason := "peft adapts them" if is_adapted else experts.why_not_experts(module):
+        if reason := experts.why_not_experts(module):
             warn_once(f"every rank holds all the experts of a {type(module).__name__}: {reason}")
             continue
         styles[name] = NAMED[plan.EXPERTS]

@@ -26,6 +26,10 @@ def is_adapted(module: nn.Module) -> bool:
 
 def expanded(model: nn.Module, styles: Styles) -> Styles:
     """With each adapted layer's style handed on to the linears in it."""
+    for name, part in model.named_modules():
+        if is_adapted(part) and type(part).__name__ == "ParamWrapper":
+            cure = "give peft only linear layers, such as target_modules=['q_proj', 'v_proj']"
+            raise audit.refusal(name, f"peft adapts a bare parameter of it; {cure}")
     result = {}
     for name, style in styles.items():
         module: Any = model.get_submodule(name)

@@ -108,7 +108,7 @@ class _Gradients:
         self._projection = call.projection
         self._like = like
         self._wanted = wanted
-        self._buffers: dict[int, tuple[Tensor, bool]] = {}  # each, and whether it is added to
+        self._outs: dict[int, tuple[Tensor, bool]] = {}  # each, and whether it is added to
 
     def compute(self, parts: list[_Part], experts: range) -> None:
         if not experts:
@@ -121,7 +121,7 @@ class _Gradients:
             index = 0 if as_stack else expert
             if not self._wanted[index]:
                 continue
-            out, accumulate = self._buffer(index)
+            out, accumulate = self._out(index)
             out = as_stack(out)[expert] if as_stack else out
             is_transposed = out.stride(1) != 1
             gradient = WeightGradient(out.T if is_transposed else out, len(x), accumulate)
@@ -137,17 +137,17 @@ class _Gradients:
             if not is_wanted:
                 found.append(None)
             else:
-                found.append(sinks[index].close(self._like) if sinks else self._buffer(index)[0])
+                found.append(sinks[index].close(self._like) if sinks else self._out(index)[0])
         return found
 
-    def _buffer(self, index: int) -> tuple[Tensor, bool]:
-        if index not in self._buffers:
+    def _out(self, index: int) -> tuple[Tensor, bool]:
+        if index not in self._outs:
             sinks = self._projection.sinks
             like = self._like
-            self._buffers[index] = (
+            self._outs[index] = (
                 sinks[index].open() if sinks else (like.new_empty(like.shape), False)
             )
-        return self._buffers[index]
+        return self._outs[index]
 
 
 def _by_expert(

@@ -1,7 +1,7 @@
 """Swapping the fused layers into Megatron, and out again.
 
-The layers get a new `forward`, and a MoELayer new steps (moe/). Their classes, parameters and state
-dicts stay stock's, so checkpoints and code that checks a layer's class are unaffected.
+The layers get a new `forward`, and a MoELayer the steps of moe_steps.py. Their classes, parameters
+and state dicts stay stock's, so checkpoints and code that checks a layer's class are unaffected.
 `patch_megatron` also pipelines the transformer layers (stretch/), installs compat/'s repairs, and
 on a CPU reroutes the collectives of small_collectives.py.
 
@@ -46,8 +46,13 @@ def patch_megatron(
 
 def fuse_classes(**given: Any) -> None:
     """`patch_megatron` without the repairs."""
-    from tp_layers.models.megatron.patch import families, forwards, linears, small_collectives
-    from tp_layers.models.megatron.patch.moe import steps
+    from tp_layers.models.megatron.patch import (
+        families,
+        forwards,
+        linears,
+        moe_steps,
+        small_collectives,
+    )
     from tp_layers.models.megatron.patch.stretch import forwards as stretch
 
     options = linears.Options(**given)
@@ -56,8 +61,8 @@ def fuse_classes(**given: Any) -> None:
         _replaced.set(cls, "forward", forwards.for_class(cls, options))
     for replacement in stretch.replacements():
         _replaced.set(*replacement)
-    for name, step in steps.replacements(steps.MoELayer, options).items():
-        _replaced.set(steps.MoELayer, name, step)
+    for name, step in moe_steps.replacements(moe_steps.MoELayer, options).items():
+        _replaced.set(moe_steps.MoELayer, name, step)
     if repairs.is_used_by("cpu"):
         for replacement in small_collectives.replacements(options):
             _replaced.set(*replacement)
@@ -90,8 +95,7 @@ def patch_model(
     With `lstm`, each nn.LSTM becomes a SequenceParallelLSTM with the same weights, following the
     model's `sequence_parallel`. That makes new parameters, so do it before wrapping in DDP.
     """
-    from tp_layers.models.megatron.patch import families, forwards, linears
-    from tp_layers.models.megatron.patch.moe import steps
+    from tp_layers.models.megatron.patch import families, forwards, linears, moe_steps
 
     group_of(None, backend, chunks, compress)
     if lstm:
@@ -101,8 +105,8 @@ def patch_model(
         is_linear = isinstance(module, families.CLASSES)
         if is_linear and not families.overrides_forward(module, families.base_of(module)):
             module.forward = forwards.for_instance(module, options)
-        if isinstance(module, steps.MoELayer):
-            for name, step in steps.replacements(type(module), options).items():
+        if isinstance(module, moe_steps.MoELayer):
+            for name, step in moe_steps.replacements(type(module), options).items():
                 if name not in vars(module) or hasattr(vars(module)[name], "stock_step"):
                     setattr(module, name, MethodType(step, module))
     if model not in _patched_models:

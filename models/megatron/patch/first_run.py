@@ -29,7 +29,7 @@ _layers = weakref.WeakKeyDictionary[nn.Module, tuple[str, "_FirstRun"]]()
 class _FirstRun:
     def __init__(self, model: nn.Module) -> None:
         from tp_layers.models.megatron.patch import families
-        from tp_layers.models.megatron.patch.moe.recognition import MoELayer
+        from tp_layers.models.megatron.patch.moe_recognition import MoELayer
 
         self.model = weakref.ref(model)
         self.calls_before = stats()

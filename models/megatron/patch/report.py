@@ -53,8 +53,7 @@ class PatchReport:
 
 def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> PatchReport:
     """`outcomes` says for layers that have been watched why they ran stock's forward, or None."""
-    from tp_layers.models.megatron.patch import families, linears
-    from tp_layers.models.megatron.patch.moe import recognition
+    from tp_layers.models.megatron.patch import families, linears, moe_recognition
 
     report = PatchReport(repairs=repairs.applied())
     lstms = lstm_swap.fallback_reasons(model)
@@ -63,11 +62,13 @@ def survey(model: nn.Module, outcomes: dict[str, str | None] | None = None) -> P
         left = alone = None
         if f"{name}.".startswith(taken_over):
             continue
-        if isinstance(module, recognition.MoELayer):
+        if isinstance(module, moe_recognition.MoELayer):
             if outcomes and name in outcomes:
                 left = outcomes[name]
             else:
-                left = recognition.fallback_reason(module) or recognition.veto_reason(module)
+                left = moe_recognition.fallback_reason(module) or moe_recognition.veto_reason(
+                    module
+                )
             if not left:
                 taken_over += (experts_within(name),)
         elif isinstance(module, families.CLASSES):

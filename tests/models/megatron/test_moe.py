@@ -1,5 +1,6 @@
 """The patched MoELayer against stock's dispatchers: the loss and every gradient."""
 
+import os
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.moe import experts
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -117,6 +119,31 @@ def compare_training(dp, ep, expert_tp, schedule=None, **options):
 )
 def test_training_with_megatrons_ddp_and_optimizers(ranks, dp, ep, expert_tp, options):
     run_ranks(ranks, compare_training, dp=dp, ep=ep, expert_tp=expert_tp, **options)
+
+
+@on_cpu_only
+@on_ranks(4)
+def test_replicas_with_other_schedules_reduce_the_same_buckets():
+    """Only the second pair of ranks has enough tokens for chunks."""
+
+    def gradients():
+        model = mixture(**NO_SHARED | FUSION)
+        layout = DistributedDataParallelConfig(overlap_grad_reduce=True, bucket_size=4000)
+        ddp = DistributedDataParallel(model.config, layout, model)
+        for _ in range(2):  # the first step overlaps nothing
+            ddp.zero_grad_buffer()
+            tokens = TOKENS.roll(dist.get_rank()).repeat(1 + dist.get_rank() // 2 * 9, 1)
+            token_losses(ddp, tokens).mean().backward()
+            started = [group.grad_reduce_handle for group in ddp.expert_parallel_bucket_groups]
+            ddp.finish_grad_sync()
+        assert len(started) > 3 and all(started)
+        return [parameter.main_grad for parameter in model.parameters()]
+
+    os.environ["TP_LAYERS_SHM_DIR"] = "/missing"
+    start(dp=4, ep=2, expert_tp=1)
+    wanted = gradients()
+    patch_megatron()
+    torch.testing.assert_close(gradients(), wanted, rtol=1e-4, atol=1e-6)
 
 
 @on_cpu_only

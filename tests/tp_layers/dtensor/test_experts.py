@@ -140,3 +140,9 @@ def test_with_fsdp_beside_it():
     (sum(whole(**each).loss for each in batches) / 2).backward()
     ours(**batches[mesh["dp"].get_local_rank()]).loss.backward()
     torch.testing.assert_close(grads(ours), grads(whole), **CLOSE)
+
+
+@on_ranks(2)
+def test_lora_on_the_experts_is_refused():
+    with pytest.raises(ValueError, match=r"cannot shard .*mlp.*peft adapts a bare parameter"):
+        parallelize(with_lora(mixture()))

@@ -9,7 +9,7 @@ from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 
 from tp_layers.kernels.runtime.group import Group
-from tp_layers.models.megatron.patch import families
+from tp_layers.models.megatron.patch import families, hooks
 from tp_layers.models.megatron.patch.stretch import recognition
 from tp_layers.models.megatron.patch.stretch.steps import operands_of
 from tp_layers.schedule import choice, vote
@@ -36,7 +36,7 @@ def take_vote(model: nn.Module, layers: Any, hidden: Tensor) -> bool:
 
 
 def may_enter(layer: Any, hidden: Tensor) -> bool:
-    if group_of(layer) is None or recognition.has_hooks(layer):
+    if group_of(layer) is None or hooks.has_hooks(layer):
         return False
     return isinstance(choose(layer, hidden), Pipelining)
 

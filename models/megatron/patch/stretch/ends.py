@@ -11,6 +11,7 @@ from megatron.core.models.common.embeddings.language_model_embedding import Lang
 from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmbedding
 from torch import Tensor
 
+from tp_layers.models.megatron.patch import hooks
 from tp_layers.models.megatron.patch.stretch import recognition
 from tp_layers.models.megatron.patch.stretch.route import Route
 from tp_layers.models.megatron.patch.stretch.steps import Stretch
@@ -31,7 +32,7 @@ def may_join_embedding(model: Any) -> bool:
         or recognition.why_not_stock(embedding.word_embeddings, VocabParallelEmbedding)
         or embedding.tokentype_embeddings is not None
         or (embedding.config.sequence_parallel and not embedding.scatter_to_sequence_parallel)
-        or any(map(recognition.has_hooks, embedding.modules()))
+        or any(map(hooks.has_hooks, embedding.modules()))
     )
 
 
@@ -79,7 +80,7 @@ def may_join_head(model: Any) -> bool:
     return not (
         norm is None
         or not recognition.is_norm(norm)
-        or any(map(recognition.has_hooks, (norm, head)))
+        or any(map(hooks.has_hooks, (norm, head)))
         or recognition.why_not_linear(head, model.config)
         or head.skip_bias_add
     )

@@ -12,9 +12,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from tp_layers.kernels import torch_compat
-from tp_layers.models.megatron.patch import first_run
+from tp_layers.models.megatron.patch import first_run, hooks
 from tp_layers.models.megatron.patch.stock_code import is_stock
-from tp_layers.models.megatron.patch.stretch import choosing, ends, recognition, route
+from tp_layers.models.megatron.patch.stretch import choosing, ends, route
 from tp_layers.models.megatron.patch.stretch.route import Route
 from tp_layers.models.megatron.patch.stretch.steps import Stretch, operands_of
 from tp_layers.schedule import choice
@@ -55,7 +55,7 @@ def _model_forward(stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
         and not kwargs.get("extra_block_kwargs")
         and getattr(model.decoder.forward, "__func__", None) is TransformerBlock.forward
         and is_stock(TransformerBlock.forward, "forward")
-        and not recognition.has_hooks(model.decoder)
+        and not hooks.has_hooks(model.decoder)
         and not _is_recomputed(model.decoder)
     )
     own = Route(model.decoder, model, joins_ends=is_known)
@@ -105,9 +105,7 @@ def _embedding_forward(own: Route, like: Tensor, *args: Any, **kwargs: Any) -> T
     embedding = own.model.embedding
     first = own.block.layers[0]
     group = choosing.group_of(first)
-    pipelining = (
-        None if group is None or recognition.has_hooks(first) else choosing.choose(first, like)
-    )
+    pipelining = None if group is None or hooks.has_hooks(first) else choosing.choose(first, like)
     if group is None or not isinstance(pipelining, Pipelining):
         return type(embedding).forward(embedding, *args, **kwargs)
     terms = ends.embedding_terms(embedding, group.rank, *args, **kwargs)
@@ -126,7 +124,7 @@ def _layer_forward(stock: Forward, layer: Any, args: Any, kwargs: Any) -> Any:
         own = None
     if (own is None or own.is_agreed is None) and not torch_compat.in_backward():
         choosing.take_vote(layer, [layer], hidden)
-    if own is not None and (not own.may_cross or recognition.has_hooks(layer)):
+    if own is not None and (not own.may_cross or hooks.has_hooks(layer)):
         own = None
     qkv = None if own is None else own.take(layer, hidden)
     pipelining = choosing.why_not_arguments(args, options) or choosing.choose(layer, hidden)

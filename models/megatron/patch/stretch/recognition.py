@@ -14,9 +14,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from tp_layers.kernels import torch_compat
-from tp_layers.models.megatron.installed import package_of
 from tp_layers.models.megatron.patch import families
 from tp_layers.models.megatron.patch.forwards import is_foreign
+from tp_layers.models.megatron.patch.hooks import has_hooks
 from tp_layers.models.megatron.patch.stock_code import StockCode, is_stock, methods_of
 from tp_layers.schedule.shadows import shadowed
 
@@ -41,7 +41,6 @@ _OPTIONS = (
     *("fused_residual_rmsnorm", "enable_mhc_connections", "fp8", "fp4"),
 )
 _ATTENTION_PARTS = {"core_attention", "linear_qkv", "linear_proj", "q_layernorm", "k_layernorm"}
-_PARAMETER_GATHER = "DistributedDataParallel._make_forward_pre_hook"
 
 _has_plain_dataflow = weakref.WeakKeyDictionary[nn.Module, bool]()
 
@@ -119,27 +118,6 @@ def is_norm(module: nn.Module) -> bool:
     return isinstance(module, IdentityOp) or type(module).__name__.endswith(
         ("LayerNorm", "RMSNorm")
     )
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Apart from ours, and from the one that `gather_parameters` runs."""
-    for table in (*torch_compat.call_hooks(module), *torch_compat.global_call_hooks()):
-        for hook in table.values():
-            is_ours = package_of(getattr(hook, "__module__", None) or "") == "tp_layers"
-            if not is_ours and not _gathers_parameters(hook):
-                return True
-    return False
-
-
-def gather_parameters(module: nn.Module) -> None:
-    """With `overlap_param_gather`, a module's parameters are ready only after its pre-hook."""
-    for hook in torch_compat.call_hooks(module)[0].values():
-        if _gathers_parameters(hook):
-            hook(module)
-
-
-def _gathers_parameters(hook: Any) -> bool:
-    return getattr(hook, "__qualname__", "").startswith(_PARAMETER_GATHER)
 
 
 def _why_not_options(layer: Any) -> str | None:

@@ -9,8 +9,8 @@ from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 
 from tp_layers.models.megatron.patch import families, first_run
+from tp_layers.models.megatron.patch.hooks import gather_parameters
 from tp_layers.models.megatron.patch.linears import Operands
-from tp_layers.models.megatron.patch.stretch.recognition import gather_parameters
 from tp_layers.schedule import dropout, stretch
 from tp_layers.schedule.choice import Pipelining
 from tp_layers.schedule.chunks import Chunks, Joiner

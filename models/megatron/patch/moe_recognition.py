@@ -10,8 +10,8 @@ from torch import nn
 
 from tp_layers.kernels import settings, torch_compat
 from tp_layers.models.megatron.patch import families
+from tp_layers.models.megatron.patch.hooks import has_hooks
 from tp_layers.models.megatron.patch.stock_code import StockCode
-from tp_layers.models.megatron.patch.stretch.recognition import has_hooks
 
 STEPS = (
     "shared_experts_compute",

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tp_layers.models.megatron.patch.hooks import gather_parameters
 from tp_layers.models.megatron.patch.main_grad import sink_of
-from tp_layers.models.megatron.patch.moe.recognition import parts_of
-from tp_layers.models.megatron.patch.stretch.recognition import gather_parameters
+from tp_layers.models.megatron.patch.moe_recognition import parts_of
 from tp_layers.moe.experts import Experts, Projection
 from tp_layers.schedule.shadows import shadowed
 
@@ -18,6 +18,8 @@ from tp_layers.schedule.shadows import shadowed
 def experts_of(module: Any) -> Experts:
     for part in parts_of(module):
         gather_parameters(part)
+        if vars(part).get("is_first_microbatch"):  # TE's own forward would overwrite main_grad
+            part.is_first_microbatch = False
     if hasattr(module, "local_experts"):
         experts = _sequential(module.local_experts)
     else:

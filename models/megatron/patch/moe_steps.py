@@ -16,10 +16,9 @@ from torch import Tensor
 
 from tp_layers.kernels.errors import warn_once
 from tp_layers.kernels.moe.routing import Placement, Routing, count_tokens
-from tp_layers.models.megatron.patch import first_run
+from tp_layers.models.megatron.patch import first_run, moe_recognition
 from tp_layers.models.megatron.patch.linears import Options
-from tp_layers.models.megatron.patch.moe import recognition
-from tp_layers.models.megatron.patch.moe.experts import experts_of
+from tp_layers.models.megatron.patch.moe_experts import experts_of
 from tp_layers.moe.layer import routed_experts
 
 Step = Callable[..., Any]  # takes the layer first
@@ -33,7 +32,7 @@ class _Routed:
 
 
 def replacements(cls: Any, options: Options) -> dict[str, Step]:
-    if not recognition.HAS_STEPS:
+    if not moe_recognition.HAS_STEPS:
         return {}
     ours: dict[str, Step] = {
         "shared_experts_compute": _put_off_shared_experts,
@@ -79,23 +78,23 @@ def _preprocess(
     return _Routed(hidden, probs, routing), None
 
 
-_fallback_reason = torch.compiler.disable(recognition.fallback_reason)
+_fallback_reason = torch.compiler.disable(moe_recognition.fallback_reason)
 
 
 @torch.compiler.disable
 def _count(options: Options, layer: Any, chosen: Tensor) -> Routing | None:
     first_run.find_model(layer)
-    reason = recognition.fallback_reason(layer)
+    reason = moe_recognition.fallback_reason(layer)
     if reason is None:
         dispatcher = layer.token_dispatcher
         placement = Placement(layer.config.num_moe_experts, dispatcher.ep_size, dispatcher.tp_size)
-        veto = recognition.veto_reason(layer)
+        veto = moe_recognition.veto_reason(layer)
         group = options.on(dispatcher.tp_ep_group)
         routing = count_tokens(group, placement, chosen.bool(), veto is not None)
         if not routing.vetoes:
             return routing
         reason = veto or "another rank's experts have a hook"
-    if reason not in (recognition.ON_ONE_RANK, recognition.TURNED_OFF):
+    if reason not in (moe_recognition.ON_ONE_RANK, moe_recognition.TURNED_OFF):
         warn_once(f"a {type(layer).__name__} runs stock's dispatcher: {reason}")
     first_run.record(layer, reason)
     return None

@@ -1,1 +1,0 @@
-"""Megatron's MoELayer, with our dispatch, experts and combine between its router and its sum."""
