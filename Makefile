@@ -58,7 +58,7 @@ simulate: $(READY)
 
 # The soak at 100,000 calls, 100 kills of a training run, and the slow variants of other tests.
 stress: $(READY) $(VENV)/triton/.ready
-	$(BIN)/pytest --stress -k 'stress or soak or kills or triton or compile or verify'
+	$(BIN)/pytest --stress -k 'stress or soak or kills or leak or triton or compile or verify'
 
 sanitize: $(READY)
 	scripts/sanitize.sh $(BIN)/python

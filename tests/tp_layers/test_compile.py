@@ -51,7 +51,8 @@ def results(call, model, x, *arguments):
 @pytest.mark.parametrize(
     "kind, checkpointed",
     [
-        *((kind, True) for kind in ("mlp", "uneven mlp", "units", "batch")),
+        *((kind, True) for kind in ("uneven mlp", "units", "batch")),
+        pytest.param("mlp", True, marks=pytest.mark.stress),
         *((kind, False) for kind in ("mlp", "mlp without sp", "sequence")),
         pytest.param("mlp without sp", True, marks=pytest.mark.stress),
         pytest.param("uneven mlp", False, marks=pytest.mark.stress),

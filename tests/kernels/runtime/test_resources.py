@@ -84,7 +84,7 @@ def test_killing_every_rank_leaves_nothing(tmp_path):
 
 
 @on_ranks(2)
-def test_groups_come_and_go_without_a_leak():
+def test_groups_come_and_go_without_a_leak(stress):
     def cycle(count):
         for index in range(count):
             group = dist.new_group()
@@ -107,7 +107,7 @@ def test_groups_come_and_go_without_a_leak():
             sum("tp-layers" in m.path for m in process.memory_maps()),
         )
 
-    assert cycle(4) == cycle(200)
+    assert cycle(4) == cycle(200 if stress else 40)
 
 
 @on_ranks(2)

@@ -129,7 +129,7 @@ def faulty(fault):
     return type("Faulty", (PipelineBackend,), members | {"chunk_counts": lambda *_: [None]})
 
 
-@pytest.mark.parametrize("one_host", [True, False])
+@pytest.mark.parametrize("one_host", [pytest.param(True, marks=pytest.mark.stress), False])
 @on_ranks(2)
 def test_a_candidate_that_is_wrong_at_the_calls_own_shape_is_dropped_by_all(tmp_path, one_host):
     if not one_host:
