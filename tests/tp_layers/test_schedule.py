@@ -314,7 +314,7 @@ def test_between_hosts_it_follows_the_link_and_repeats_a_close_call(tmp_path):
     os.environ.update(TP_LAYERS_SHM_DIR=str(folder), TP_LAYERS_CACHE_DIR=str(tmp_path))
     assert not how_it_runs(20)[0]
     # Of each two close calls, the second repeats the first.
-    loads = {5: 2, 0.01: 0, 0.4: 1, 0.25: 1, 0.1: 0, 1.6: 1, 2.1: 1, 3: 2}
+    loads = {5: 2, 0.01: 0, 0.7: 1, 0.5: 1, 0.1: 0, 1.6: 1, 2.1: 1, 3: 2}
     for load, parts in loads.items():
         choice.forget(group_of(None))
         rows = 2 * (1 << 20) // (8 * WIDTH)

@@ -18,10 +18,10 @@ from tp_layers.kernels.runtime import tuning_cache
 from tp_layers.kernels.runtime.group import Group
 
 FAST, SLOW, VERY_SLOW = SPEEDS = "fast", "slow", "very slow"
-# Between those, as the link's time over the GEMMs'. Deferring adds little Python. A stretch makes
-# four times as many transfers, which pays only once the link is about as busy as the whole compute.
-# That is near twice what these GEMMs take at their best.
-_BORDERS = (0.3, 1.8)
+# Between those, as the link's time over the GEMMs'. Below the first, a transfer is mostly TCP's
+# work on this core, which nothing can hide. A stretch makes four times as many, which pays once the
+# link is about as busy as the whole compute: near twice what these GEMMs take at their best.
+_BORDERS = (0.6, 1.8)
 _NOISE = 1.4  # within this factor of a border, the first answer is stored, so that runs repeat
 _SHARD_BYTES = 1 << 20
 _GEMM_ROWS = 256
