@@ -237,6 +237,7 @@ def test_what_we_cannot_do_stays_with_te_layer_by_layer():
         ]
 
 
+@pytest.mark.skipif(OLDEST, reason="0.12's MoELayer is left to stock")
 @with_te
 def test_experts_equal_the_local_specs():
     """TE's grouped GEMM has no stand-in, so the oracle is stock's SequentialMLP."""
