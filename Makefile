@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 TE := $(VENV)/transformer-engine
 TORCH_NPU := $(VENV)/torch-npu
 
-.PHONY: setup demo test test-gpu lint test-install simulate stress sanitize compat
+.PHONY: setup demo test test-gpu lint test-install simulate stress sanitize compat sweep
 
 setup: $(READY) $(TE) $(TORCH_NPU)
 
@@ -55,6 +55,10 @@ test-install:
 # Predicted GPU times against stock Megatron's, and a race check. It needs no GPU.
 simulate: $(READY)
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests/support $(BIN)/python -P -m simulator
+
+# `parallelize` on each of transformers' causal language models, or on TYPES.
+sweep: $(READY)
+	PYTHONPATH=tests/support $(BIN)/python -P -m architectures $(TYPES)
 
 # The soak at 100,000 calls, 100 kills of a training run, and the slow variants of other tests.
 stress: $(READY) $(VENV)/triton/.ready

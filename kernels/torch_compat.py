@@ -30,6 +30,7 @@ NAMES = {
     "will_execute": "torch._C:_will_engine_execute_node",
     "saved_tensors_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
     "functorch_level": "torch._C._functorch:maybe_current_level",
+    "is_functorch_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
     "is_alias_of": "torch._C:_is_alias_of",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "return_and_correct_aliasing": "torch.utils._python_dispatch:return_and_correct_aliasing",
@@ -54,6 +55,7 @@ NAMES = {
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "resolve_process_group": "torch.distributed.distributed_c10d:_resolve_process_group",
     "dtensor_handlers": "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",
+    "set_implicit_replication": "torch._C:_set_dtensor_allow_implicit_replication",
     "c10d": "torch._C:_distributed_c10d",
     "CUDA_DEVICE_TYPE": "torch._C:_autograd.DeviceType.CUDA",
     "symmetric_memory": "torch.distributed._symmetric_memory",  # defines torch.ops.symm_mem
@@ -196,6 +198,10 @@ def lstm_weight_names(lstm: nn.LSTM) -> list[str]:
 def is_compiled(module: nn.Module) -> bool:
     """By `module.compile()`."""
     return module._compiled_call_impl is not None
+
+
+def forget_compiled(module: nn.Module) -> None:
+    vars(module).pop("_compiled_call_impl", None)
 
 
 def is_module_call(frame: FrameType) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tp_layers.kernels.import_hooks import after_import
 from tp_layers.models import without_cuda
-from tp_layers.models.import_hooks import after_import
 from tp_layers.models.overlay import Overlay
 
 _REDUCTIONS = (

@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any
 from unittest.mock import MagicMock
 
-from tp_layers.models.import_hooks import after_import, rewrite_imports
+from tp_layers.kernels.import_hooks import after_import, rewrite_imports
 
 _TRITON = ("", ".language", ".language.extra", ".runtime", ".tools", ".tools.tensor_descriptor")
 _STAND_INS = {f"triton{suffix}": f"absent_triton{suffix}" for suffix in _TRITON}

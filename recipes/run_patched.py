@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tp_layers.models.import_hooks import after_import
+from tp_layers.kernels.import_hooks import after_import
 from tp_layers.models.megatron import installed
 from tp_layers.models.megatron.cli import flags
 from tp_layers.models.megatron.compat import repairs

@@ -7,6 +7,7 @@ from tp_layers.models.megatron import framework as _megatron
 
 if TYPE_CHECKING:
     from tp_layers.collectives import gather_sequence, split_sequence
+    from tp_layers.dtensor.analysis import analyse
     from tp_layers.dtensor.api import parallelize
     from tp_layers.dtensor.styles import FusedColwiseParallel, FusedRowwiseParallel
     from tp_layers.functional import column_parallel_linear, row_parallel_linear
@@ -22,6 +23,7 @@ __all__ = [
     "FusedRowwiseParallel",
     "RowParallelLinear",
     "SequenceParallelLSTM",
+    "analyse",
     "clip_grad_norm_",
     "column_parallel_linear",
     "gather_sequence",
@@ -37,6 +39,7 @@ __getattr__ = lazy_names(
     __name__,
     {
         "collectives": ("gather_sequence", "split_sequence"),
+        "dtensor.analysis": ("analyse",),
         "dtensor.api": ("parallelize",),
         "dtensor.styles": ("FusedColwiseParallel", "FusedRowwiseParallel"),
         "functional": ("column_parallel_linear", "row_parallel_linear"),

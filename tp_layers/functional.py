@@ -147,7 +147,8 @@ def columns(
         output = lone.column(input, Linear(weights, bias, plan, True), seq_len, deferral)
     else:
         output = JoinedColumns.apply(input, bias, plan, seq_len, *weights)
-    return output.split([weight.shape[0] for weight in weights], -1)
+    # Unlike `split`'s, these parts may be changed in place. Nothing keeps the whole.
+    return output.unsafe_split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
 def row(

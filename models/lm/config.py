@@ -72,6 +72,17 @@ class ModelConfig:
     def ffn(self) -> int:
         return self.ffn_width or 4 * self.width
 
+    def padded_groups(self, tp: int) -> int:
+        """The query groups that Megatron builds. Those beyond the model's have zero weights, and
+        so zero gradients: they stay zero, and change no result."""
+        groups = self.query_groups
+        # With fewer groups than ranks, the ranks share out the rows of each key and value head.
+        sizes = self.heads, 2 * groups * self.channels
+        shares_groups = tp % groups == 0 and not any(size % tp for size in sizes)
+        if shares_groups and _megatron_release() >= (0, 16):
+            return groups
+        return groups + -groups % tp
+
     def window_of(self, layer: int) -> int:
         return self.window if layer >= self.full_layers else 0
 
@@ -96,24 +107,15 @@ class ModelConfig:
             return "model.experts needs megatron-core 0.16"
         demands = [
             ("model.experts", self.experts, "ep", ep),
-            ("model.heads", self.heads, "tp", tp),
             ("model.heads", self.heads, "model.kv_heads", self.query_groups),
             ("model.ffn_width", self.ffn, "tp", tp),
             ("model.layers", self.layers, "pp", pp),
         ]
-        if self.query_groups >= tp:
-            demands.append(("model.kv_heads", self.query_groups, "tp", tp))
-        else:  # the ranks share out the rows of each key and value head
-            rows = 2 * self.query_groups * self.channels
-            demands.append(("tp", tp, "model.kv_heads", self.query_groups))
-            demands.append(("the keys' and values' width", rows, "tp", tp))
         if not self.head_size:
             demands.append(("model.width", self.width, "model.heads", self.heads))
         for name, size, divisor_name, divisor in demands:
             if size % divisor:
                 return f"{name} ({size}) must divide by {divisor_name} ({divisor})"
-        if self.query_groups < tp and _megatron_release() < (0, 16):
-            return f"fewer model.kv_heads ({self.query_groups}) than tp need megatron-core 0.16"
         return None
 
 

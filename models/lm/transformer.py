@@ -84,12 +84,13 @@ class Transformer(GPTModel):
             if model.gelu == "exact"
             else functools.partial(functional.gelu, approximate="tanh")
         )
+        groups = model.padded_groups(parallel_state.get_tensor_model_parallel_world_size())
         config = TransformerConfig(
             **common_options(model, runtime),
             **_RECOMPUTE[runtime.recompute],
             **_expert_options(model, runtime),
-            num_attention_heads=model.heads,
-            num_query_groups=model.query_groups,
+            num_attention_heads=model.heads // model.query_groups * groups,
+            num_query_groups=groups,
             kv_channels=model.channels,
             ffn_hidden_size=model.ffn,
             normalization="RMSNorm" if llama else "LayerNorm",

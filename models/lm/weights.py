@@ -21,13 +21,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tp_layers.dtensor.moves import padded
 from tp_layers.kernels.runtime.group import Group, group_of
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.stored import Source, Stored
 from tp_layers.module import ShardedModule
 from tp_layers.sharding import Sharding
 
-BY_VOCABULARY = ("embedding.weight", "output.weight", "head.weight", "head.bias")
+_BY_VOCABULARY = ("embedding.weight", "output.weight", "head.weight", "head.bias")
 
 _RENAMED = {
     "embedding.word_embeddings.": "embedding.",
@@ -56,33 +57,53 @@ class ShapeError(ValueError):
 class Shard(NamedTuple):
     name: str
     parameter: nn.Parameter
-    sharding: Sharding  # its whole_shape includes the vocabulary's padding
+    sharding: Sharding  # its whole_shape includes the padding
     group: Group  # the ranks that it is cut over
+    size: int | None = None  # of the sharded dimension without its padding, if it may have any
 
     @property
     def is_of_expert(self) -> bool:
         return ".experts." in self.name
 
-    def cut(self, whole: Stored) -> Tensor:
-        """A copy of this rank's shard, for which no more of `whole` is read.
+    def fits(self, stored: torch.Size) -> bool:
+        """A tensor may come with any layout's padding."""
+        shape = list(self.sharding.whole_shape)
+        dim = self.sharding.dim
+        if self.size is not None and dim is not None and len(stored) == len(shape):
+            shape[dim] = max(self.size, stored[dim])
+        return list(stored) == shape
 
-        A vocabulary may come with any padding, and gets this layout's.
-        """
+    def cut(self, whole: Stored) -> Tensor:
+        """A copy of this rank's shard, for which no more of `whole` is read."""
         shape, dim, blocks = self.sharding
-        is_padded = self.name in BY_VOCABULARY
-        if len(whole.shape) != len(shape) or whole.shape[is_padded:] != shape[is_padded:]:
+        if not self.fits(whole.shape):
             raise ShapeError(f"{self.name} has shape {list(whole.shape)}, not {list(shape)}")
         if dim is None:
             return whole.narrow(0, 0, shape[0]).clone()
         block = shape[dim] // blocks
         own = self.group.own(block)
         length = own.stop - own.start
-        if is_padded:
-            first, end = (min(row, whole.shape[0]) for row in (own.start, own.stop))
-            rows = whole.narrow(0, first, end - first)
-            return torch.cat([rows, rows.new_zeros(length - len(rows), *shape[1:])])
+        if self.size is not None:
+            first, end = (min(index, self.size) for index in (own.start, own.stop))
+            return padded(whole.narrow(dim, first, end - first), dim, length).clone()
         starts = range(own.start, own.start + blocks * block, block)
         return torch.cat([whole.narrow(dim, start, length) for start in starts], dim)
+
+
+def unpadded(config: ModelConfig, name: str) -> tuple[int, int | None]:
+    """A dimension and its size in the model. A layout may add zeros to it, so that it divides."""
+    if name in _BY_VOCABULARY:
+        return 0, config.vocab_size
+    if ".qkv." in name:
+        return 0, (config.heads + 2 * config.query_groups) * config.channels
+    if name.endswith(".attention_out.weight"):
+        return 1, config.heads * config.channels
+    return 0, None
+
+
+def without_padding(config: ModelConfig, name: str, whole: Tensor) -> Tensor:
+    dim, size = unpadded(config, name)
+    return whole if size is None else whole.narrow(dim, 0, size)
 
 
 def shapes_of(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -131,7 +152,7 @@ def shards_of(model: Any) -> list[Shard]:
             sharding = Sharding(tuple(shape), parameter.partition_dim, blocks)
         else:
             sharding = Sharding(tuple(parameter.shape), None)
-        shards.append(Shard(name, parameter, sharding, group))
+        shards.append(Shard(name, parameter, sharding, group, unpadded(model.shape, name)[1]))
     return shards
 
 
@@ -150,11 +171,10 @@ def _stable_name(model: Any, name: str) -> str:
 @torch.no_grad()
 def load_weights(model: Any, source: Source) -> None:
     for shard in shards_of(model):
-        whole, needed = source(shard.name), model.shape.vocab_size
-        own = shard.cut(whole)
-        if shard.name in BY_VOCABULARY and whole.shape[0] < needed:
-            raise ShapeError(f"{shard.name} has {whole.shape[0]} rows for {needed} tokens")
-        shard.parameter.copy_(own)
+        whole = source(shard.name)
+        if shard.name in _BY_VOCABULARY and whole.shape[0] < shard.size:  # type: ignore[operator]
+            raise ShapeError(f"{shard.name} has {whole.shape[0]} rows for {shard.size} tokens")
+        shard.parameter.copy_(shard.cut(whole))
 
 
 def random_weights(model: Any, seed: int) -> Source:
@@ -163,8 +183,7 @@ def random_weights(model: Any, seed: int) -> Source:
     shapes = {shard.name: shard.sharding.whole_shape for shard in shards_of(model)}
 
     def draw(name: str) -> Tensor:
-        shape = shapes[name]
-        whole = torch.empty(config.vocab_size if name in BY_VOCABULARY else shape[0], *shape[1:])
+        whole = without_padding(config, name, torch.empty(shapes[name])).contiguous()
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         if config.kind == "lstm":  # as torch's modules do
             if name == "embedding.weight":

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
+from tp_layers.kernels.import_hooks import after_import, rewrite_imports
 from tp_layers.models import without_cuda
-from tp_layers.models.import_hooks import after_import, rewrite_imports
 from tp_layers.models.megatron.compat import repairs
 from tp_layers.models.megatron_cpu import cuda_on_cpu
 from tp_layers.models.overlay import Overlay

@@ -12,7 +12,7 @@ import ast
 from pathlib import Path
 from types import CodeType
 
-from tp_layers.models.import_hooks import rewrite_imports
+from tp_layers.kernels.import_hooks import rewrite_imports
 from tp_layers.models.megatron_cpu import redirect
 
 _STAND_INS = {

@@ -16,7 +16,7 @@ from torch import Tensor
 from tp_layers.models.lm.config import ModelConfig
 from tp_layers.models.lm.huggingface_config import config_to
 from tp_layers.models.lm.huggingface_weights import weights_to
-from tp_layers.models.lm.weights import BY_VOCABULARY
+from tp_layers.models.lm.weights import without_padding
 from tp_layers.recipes.checkpoint.origin import Origin
 from tp_layers.recipes.checkpoint.saved_model import open_model
 from tp_layers.recipes.commands import Export
@@ -41,8 +41,7 @@ def export(command: Export) -> int:
 
     def read(name: str) -> Tensor:
         whole = checkpoint.read(f"weight/{name}")
-        if name in BY_VOCABULARY:
-            whole = whole[: config.vocab_size]
+        whole = without_padding(config, name, whole)
         rounded = whole.to(getattr(torch, dtype))
         if not rounded.isfinite().all():
             raise UserError(f"{name} is not finite in {dtype}; try --dtype fp32")

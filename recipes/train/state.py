@@ -16,8 +16,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from tp_layers.dtensor.moves import padded
 from tp_layers.kernels.runtime.group import group_of
-from tp_layers.models.lm.weights import BY_VOCABULARY, Shard, shards_of
+from tp_layers.models.lm.weights import Shard, shards_of
 from tp_layers.recipes.checkpoint.saving import Part, save_checkpoint
 from tp_layers.recipes.checkpoint.shards import Checkpoint
 from tp_layers.recipes.checkpoint.stored_tensor import StoredTensor
@@ -35,7 +36,7 @@ def save_state(engine: Engine, step: int, corpus: str, run: RunFolder) -> None:
     masters = engine.masters()
     states = engine.adam_states()
     for shard in shards_of(engine.model):
-        name, parameter, sharding, group = shard
+        name, parameter, sharding, group, _ = shard
         copy = _copy_of(shard)
         # The last stage's copy of a tied embedding is the first stage's.
         repeated = (sharding.dim is None and group.rank > 0) or getattr(parameter, "shared", False)
@@ -96,7 +97,7 @@ def _read_state(engine: Engine, checkpoint: Checkpoint) -> None:
         elements, own = range(start, start + master.numel()), {}
         for role in ("weight", *_MOMENTS) if engine.updates else ("weight",):
             stored = checkpoint.stored(f"{role}/{shard.name}")
-            found = _own_elements(stored, shard, elements, engine.model.shape.vocab_size)
+            found = _own_elements(stored, shard, elements)
             own[role] = found.view_as(master).to(device, master.dtype)
         master.copy_(own.pop("weight"))
         shard.parameter.view(-1)[start : elements.stop].copy_(master.view(-1))
@@ -121,16 +122,14 @@ def _read_state(engine: Engine, checkpoint: Checkpoint) -> None:
         )
 
 
-def _own_elements(stored: StoredTensor, shard: Shard, elements: range, vocab_size: int) -> Tensor:
+def _own_elements(stored: StoredTensor, shard: Shard, elements: range) -> Tensor:
     """Part of this rank's flattened shard, for which only the rows that hold it are read.
 
-    The vocabulary's padding is zero, and need not be as long as it was.
+    The padding is zero, and need not be as long as it was.
     """
     shape, dim, blocks = shard.sharding
-    is_padded = shard.name in BY_VOCABULARY
-    height = vocab_size if is_padded else shape[0]
-    is_tall_enough = stored.shape[0] >= height if is_padded else stored.shape[0] == height
-    if stored.shape[1:] != shape[1:] or not is_tall_enough:
+    size = shape[dim or 0] if shard.size is None else shard.size
+    if not shard.fits(stored.shape):
         raise UserError(f"the saved {shard.name} has shape {list(stored.shape)}, not {list(shape)}")
     row = math.prod(shard.parameter.shape[1:])
     rows = range(elements.start // row, math.ceil(elements.stop / row))
@@ -140,13 +139,13 @@ def _own_elements(stored: StoredTensor, shard: Shard, elements: range, vocab_siz
     for number in range(blocks):
         box = [rows, *map(range, shape[1:])]
         box[dim or 0] = range(own.start + number * block, own.stop + number * block)
-        if not dim:  # of this block's rows, those that are wanted and are not padding
+        if not dim:  # of this block's rows, those that are wanted
             first, end = (max(0, end - number * len(own)) for end in (rows.start, rows.stop))
-            wanted = box[0][first:end]
-            box[0] = range(wanted.start, min(wanted.stop, height))
-        parts.append(stored.read(box))
-    found = torch.cat(parts, dim or 0).view(-1)[elements.start % row :][: len(elements)]
-    return torch.nn.functional.pad(found, (0, len(elements) - len(found)))
+            box[0] = box[0][first:end]
+        wanted = box[dim or 0]
+        box[dim or 0] = range(wanted.start, min(wanted.stop, size))
+        parts.append(padded(stored.read(box), dim or 0, len(wanted)))
+    return torch.cat(parts, dim or 0).view(-1)[elements.start % row :][: len(elements)]
 
 
 def _layout(engine: Engine, device: torch.device) -> dict[str, int | str]:

@@ -77,7 +77,7 @@ def test_paths_in_a_recipe_start_at_its_folder(tmp_path):
 @pytest.mark.parametrize(
     "line, message",
     [
-        ("gpt-tiny --tp 3", "model.heads (4) must divide by tp (3)"),
+        ("gpt-tiny --tp 3", "model.ffn_width (512) must divide by tp (3)"),
         ("llama-tiny --model.kv-heads 3", "model.heads (4) must divide by model.kv_heads (3)"),
         ("gpt-tiny --pp 3", "model.layers (4) must divide by pp (3)"),
         ("lstm-tiny --pp 2", "an LSTM has no pipeline stages"),

@@ -71,8 +71,8 @@ def _serve(pipe, childs_pipe):
 
 def install():
     """Call before Megatron is imported."""
+    from tp_layers.kernels.import_hooks import after_import, rewrite_imports
     from tp_layers.models import enable_megatron_on_cpu
-    from tp_layers.models.import_hooks import after_import, rewrite_imports
     from tp_layers.models.megatron_cpu.enable import for_cpu
     from tp_layers.models.overlay import Overlay
 

@@ -1,107 +1,131 @@
-"""All that `parallelize` decides about a model, before it changes anything."""
+"""`analyse`: every guess about a model, and no change to it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from tp_layers.dtensor import audit, huggingface, lora, randomness, structure
+from tp_layers.dtensor import huggingface, lora
 from tp_layers.dtensor import plan as plans
-from tp_layers.dtensor.plan import ON_HEADS, Styles, parent_of
-from tp_layers.dtensor.structure import BlockList
-from tp_layers.kernels.errors import warn_once
-
-
-@dataclass(frozen=True)
-class Analysis:
-    """Modules are given by their full names."""
-
-    styles: Styles
-    leaves: Styles  # with the linears inside each adapted layer in that layer's place
-    parents: dict[str, list[str]]  # the modules whose Columns share an input, and those Columns
-    lists: list[str]  # of blocks
-    regions: list[str]  # those of them that shard their tokens
-    units: list[str]  # the attentions and MLPs
-    models: list[str]  # what a program may call with a batch
-    head_sizes: set[int]
-    seeds_dropout: bool
-
-    def unit_around(self, name: str) -> str | None:
-        """An attention counts as inside itself, since it may return its heads' weights."""
-        if name in self.units and name and parent_of(name) not in self.lists:
-            return name
-        return next((at for at in structure.ancestors(name) if at in self.units), None)
-
-    def takes_tokens(self, name: str) -> bool:
-        """Whether a region's shards reach this layer as they are."""
-        planned = next(at for at in [name, *structure.ancestors(name)] if at in self.styles)
-        return parent_of(planned) not in self.parents
-
-    def is_on_heads(self, name: str) -> bool:
-        return any(self.styles.get(at) == ON_HEADS for at in [name, *structure.ancestors(name)])
+from tp_layers.dtensor.audit import refusal
+from tp_layers.dtensor.plan import Decisions, is_column, is_row
+from tp_layers.dtensor.rehearsal.hollow import undisturbed
+from tp_layers.dtensor.rehearsal.search import Search
+from tp_layers.dtensor.rehearsal.units import Unit
+from tp_layers.dtensor.sharding_plan import ShardingPlan, layout_of
+from tp_layers.kernels.settings import checked_codec
 
 
 def analyse(
     model: nn.Module,
-    plan: Mapping[str, Any] | None,
-    ranks: int,
-    sequence_parallel: bool,
-    compress: str | None,
-) -> Analysis:
-    styles = _styles(model, plan)
-    for name, style in styles.items():
-        if not isinstance(style, str):
-            styles[name] = style.compressing(compress)
-    leaves = lora.expanded(model, styles)
-    plans.check(model, leaves, ranks)
-    parents = structure.sharing_parents(model, styles)
-    lists = structure.block_lists(model, styles, parents)
-    regions = _shardable(lists) if sequence_parallel and ranks > 1 else []
-    return Analysis(
-        styles=styles,
-        leaves=leaves,
-        # A list's own blocks are given shards, even if they look like an attention or an MLP.
-        parents={name: parents[name] for name in parents if parent_of(name) not in regions},
-        lists=[blocks.name for blocks in lists],
-        regions=regions,
-        units=structure.units(model, styles),
-        models=_models(model, lists),
-        head_sizes=set(filter(None, map(plans.head_size, model.modules()))),
-        seeds_dropout=ranks > 1 and randomness.has_dropout(model),
-    )
+    mesh: DeviceMesh | int | None = None,
+    plan: Mapping[str, Any] | ShardingPlan | None = None,
+    *,
+    sequence_parallel: bool = True,
+    compress: str | None = None,
+) -> ShardingPlan:
+    """What `parallelize` would do with the same arguments. It changes and communicates nothing.
 
-
-def _styles(model: nn.Module, plan: Mapping[str, Any] | None) -> Styles:
-    if plan is not None:
-        styles = plans.matched(model, plan, strict=True)
+    `mesh` may also be a number of ranks. None: all ranks, or two if there is no process group.
+    """
+    checked_codec(compress)
+    root = huggingface.without_peft(model)
+    plans.check_unsharded(root)
+    ranks = _ranks(mesh)
+    if isinstance(plan, ShardingPlan):
+        _check_fit(root, plan, ranks)
+        decisions = plan.decisions
+        sequence_parallel = sequence_parallel and plan.sequence_parallel
+        compress = compress or plan.compress
     else:
-        own_plan = huggingface.without_experts(model, getattr(model, "tp_plan", None) or {})
-        styles = plans.matched(model, own_plan, strict=False)
-        if huggingface.is_pretrained_model(model):
-            if any(name.count(".") > 1 for name in styles):
-                huggingface.improve(model, styles)
-            else:  # it names only the head
-                styles = {}
-        lstms = (name for name, module in model.named_modules() if isinstance(module, nn.LSTM))
-        styles |= dict.fromkeys(lstms, plans.NAMED["colwise"])
-    if not styles:
+        lora.check_adapters(root)
+        decisions = _decide(root, plan, ranks)
+    leaves = lora.expanded(root, decisions.styles)
+    plans.check_styles(root, leaves, ranks, decisions.known)
+    if (tie := plans.broken_tie(root, decisions.styles)) is not None:
+        raise refusal(tie[1], f"it is tied to {tie[0]}, which the plan shards another way")
+    return ShardingPlan.of(root, decisions, ranks, sequence_parallel, compress)
+
+
+def check_mesh(mesh: object) -> None:
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
+        raise ValueError(f'mesh must be a 1-D DeviceMesh, such as mesh["tp"]; got {mesh!r}')
+
+
+def _ranks(mesh: Any) -> int:
+    if mesh is None:
+        return dist.get_world_size() if dist.is_initialized() else 2
+    if type(mesh) is int and mesh > 0:
+        return mesh
+    check_mesh(mesh)
+    return mesh.size()
+
+
+def _check_fit(model: nn.Module, plan: ShardingPlan, ranks: int) -> None:
+    if plan.ranks != ranks:
+        reason = f"the plan is for {plan.ranks} ranks, and the mesh has {ranks}"
+        raise refusal(type(model).__name__, f"{reason}; give `analyse` the same mesh")
+    if plan.layout != layout_of(model):
+        reason = f"the plan is for a {plan.model_name} with other parameters"
+        raise refusal(type(model).__name__, f"{reason}; call `analyse` on this model")
+
+
+def _decide(model: nn.Module, plan: Mapping[str, Any] | None, ranks: int) -> Decisions:
+    is_rehearsed = huggingface.is_pretrained_model(model)
+    if plan is None and is_rehearsed:
+        with undisturbed():
+            decisions = Search(model, ranks).decisions()
+    else:
+        patterns = (getattr(model, "tp_plan", None) or {}) if plan is None else plan
+        decisions = plans.matched(model, patterns, ranks, strict=plan is not None)
+        if plan is None:
+            lstms = (name for name, module in model.named_modules() if isinstance(module, nn.LSTM))
+            decisions.styles |= dict.fromkeys(lstms, plans.NAMED["colwise"])
+        if is_rehearsed:
+            with undisturbed():
+                _refine(decisions, Search(model, ranks))
+        plans.add_ties(model, decisions.styles)
+        plans.add_head_norms(model, decisions.styles, decisions.known)
+        for name in decisions.latent:
+            if name not in decisions.styles:
+                raise refusal(name, "its attention cannot be divided; leave it out of the plan")
+    if not decisions.styles and not decisions.notes:
         reason = "it has no `tp_plan` for its layers, and `plan=` names none"
-        raise audit.refusal(type(model).__name__, reason)
-    plans.add_implied(model, styles)
-    return styles
+        raise refusal(type(model).__name__, reason)
+    if not decisions.styles:
+        name, reason = next(iter(decisions.notes.items()))
+        raise refusal(type(model).__name__, f"all of it would stay whole, as {name}: {reason}")
+    return decisions
 
 
-def _shardable(lists: list[BlockList]) -> list[str]:
-    for name, obstacle in lists:
-        if obstacle is not None:
-            warn_once(f"{name} runs without sequence parallelism: {obstacle} may need all tokens")
-    return [name for name, obstacle in lists if obstacle is None]
+def _refine(given: Decisions, search: Search) -> None:
+    """Where a plan divides a unit, the rehearsal knows by which heads and blocks."""
 
+    def is_asked_for(unit: Unit) -> bool:
+        styles = [given.styles.get(name) for name in unit.linears]
+        if any(name in given.notes for name in unit.linears) or not is_row(styles[-1]):
+            return False
+        latent = {name for inner in unit.inner for name in search.recording.sources[inner]}
+        needed = [given.styles.get(name) for name in unit.columns if name not in latent]
+        return all(map(is_column, needed)) and not any(
+            getattr(style, "whole_features", False) for style in styles
+        )
 
-def _models(root: nn.Module, lists: list[BlockList]) -> list[str]:
-    """The model, and the modules around its blocks."""
-    names = {"", *(at for blocks in lists for at in structure.ancestors(blocks.name))}
-    return [
-        name for name in names if type(root.get_submodule(name)).forward is not nn.Module.forward
-    ]
+    units = list(filter(is_asked_for, search.divided))
+    if units != search.divided and search.decisions().is_coupled:
+        return
+    found = search.decisions(units)
+    for unit in units:
+        compress = getattr(given.styles[unit.row], "compress", None)
+        for name in unit.linears:
+            own = getattr(given.styles.get(name), "compress", compress)
+            given.styles[name] = found.styles[name].compressing(own)  # type: ignore[union-attr]
+    given.cuts |= found.cuts
+    given.local_heads = found.local_heads
+    given.known = found.known
+    given.parents = found.parents
+    given.obstacles = found.obstacles
+    given.is_coupled = found.is_coupled
+    given.shards_loss = found.shards_loss

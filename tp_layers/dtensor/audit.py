@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from tp_layers.dtensor import audit_heads, audit_sizes
 from tp_layers.dtensor import audit_rules as rules
 from tp_layers.dtensor.audit_rules import Kind, Layout
-from tp_layers.dtensor.call import is_requested
+from tp_layers.dtensor.call import Calls, is_requested
 from tp_layers.dtensor.containers import leaves, names_a_cache, tensors_in
 from tp_layers.kernels import torch_compat
 from tp_layers.kernels.comm.peers import shorten
@@ -38,10 +39,21 @@ def refusal(name: str, reason: str) -> ValueError:
     return ValueError(f"cannot shard {name or 'the model'}: {reason}")
 
 
+def problem_in(error: Exception) -> str:
+    """A refusal without its place and its cure."""
+    text = str(error)
+    return text.partition(": ")[2].rpartition("; ")[0] if text.startswith("cannot shard") else text
+
+
 def mark(tensor: Tensor, kind: Kind, blocks: tuple[int, ...] = ()) -> Tensor:
     if _running is not None:
         _running.note(tensor, Layout(kind, tuple(tensor.shape), blocks))
     return tensor
+
+
+def kind_of(tensor: Tensor) -> Kind | None:
+    found = None if _running is None else _running.find(tensor)
+    return None if found is None else found[0].kind
 
 
 def is_watching() -> bool:
@@ -62,11 +74,11 @@ def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Auditor:
-    """Watches the first call of each kind to one model."""
+    """Watches the first call of each kind to one model. A rehearsal has no `group`."""
 
-    def __init__(self, group: Group, seeds_dropout: bool, head_sizes: set[int]) -> None:
+    def __init__(self, group: Group | None, calls: Calls, head_sizes: set[int]) -> None:
         self.group = group
-        self.seeds_dropout = seeds_dropout
+        self.calls = calls
         self.head_sizes = tuple(head_sizes)  # with those that the calls have shown
         self.passed: set[object] = set()
 
@@ -111,7 +123,7 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
         if isinstance(value, tuple | list):
             found += _tensors(value)
         elif type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
-            found.append(value)
+            found += [] if torch_compat.is_functorch_wrapped(value) else [value]  # no storage
     return found
 
 
@@ -158,7 +170,7 @@ class _Audit(TorchFunctionMode):
                 hook.remove()
         for tensor in _tensors(tensors_in(output)):
             layout, name = self.find(tensor) or (None, "")
-            is_cache = layout and layout.kind == Kind.HEADS and tensor.dim() == 4
+            is_cache = layout and layout.kind in (Kind.HEADS, Kind.PROVEN) and tensor.dim() == 4
             if layout and not is_cache:
                 raise self.refusal(name, "the model returns its result, with", layout)
         self.check_attributes()
@@ -175,10 +187,14 @@ class _Audit(TorchFunctionMode):
                     raise self.refusal(name, f"it keeps `{path}`, which has", found[0])
 
     def add_doubt(self, problem: str, layout: Layout, values: bytes = b"") -> None:
+        if self.auditor.group is None:
+            raise self.refusal(self.names[-1], problem, layout)
         self.doubt = self.doubt or str(self.refusal(self.names[-1], problem, layout))
         self.doubted_values = zlib.crc32(values, self.doubted_values)
 
     def settle_doubt(self) -> None:
+        if self.auditor.group is None:
+            return
         own = [self.doubt and shorten(self.doubt), self.doubted_values]
         wire = self.auditor.group.communicator.wire
         doubts, checksums = zip(*wire.exchange("checking the model's code", own), strict=True)
@@ -205,7 +221,7 @@ class _Audit(TorchFunctionMode):
         return torch.Size(sizes) if dim is None else sizes[dim]
 
     def refusal(self, name: str, problem: str, layout: Layout) -> ValueError:
-        if layout.kind in (Kind.FEATURES, Kind.HEADS):
+        if layout.kind in (Kind.FEATURES, Kind.HEADS, Kind.PROVEN):
             cure = (
                 "use 'colwise_gather_output' before it and 'rowwise_split_input' after it, or "
                 "leave those layers out of the plan"
@@ -223,7 +239,7 @@ class _Audit(TorchFunctionMode):
         marked = [(x, found[0]) for x in operands if (found := self.find(x))]
         if not marked or name.startswith("new_"):
             return func(*args, **kwargs)
-        x, layout = min(marked, key=lambda pair: (pair[1].kind == Kind.SUMMED, not pair[1].heads))
+        x, layout = min(marked, key=lambda pair: _precedence(pair[1]))
         try:
             result = func(*args, **kwargs)
             if name in ("shape", "size"):
@@ -251,17 +267,20 @@ class _Audit(TorchFunctionMode):
             if self.find(call.results[0]) is None:  # `to` and `detach` may return the same memory
                 raise rules.Unsound("reads values")
             return layout
+        if layout.kind == Kind.PROVEN:
+            return layout
         if layout.kind == Kind.SUMMED:
             if any(t.dim() > 1 for t in others):
                 raise rules.Unsound("works on a tensor that is whole on every rank")
             return layout
-        if torch.is_grad_enabled() and any(t.requires_grad for t in others):
+        weights = [t for t in (*call.args, *call.kwargs.values()) if isinstance(t, DTensor)]
+        if torch.is_grad_enabled() and any(t.requires_grad for t in others + weights):
             raise rules.Unsound("needs the whole gradient of a replicated tensor")
         if layout.kind == Kind.TOKENS and any(t.shape[:-1].numel() > 1 for t in others):
             raise rules.Unsound("takes a tensor with all tokens")
         if (
             call.name in rules.DROPOUTS
-            and not self.auditor.seeds_dropout
+            and not self.auditor.calls.seeds_dropout
             and call.results[0] is not x
         ):
             warnings.warn(
@@ -274,6 +293,11 @@ class _Audit(TorchFunctionMode):
             problem = f"`{call.name}` takes the same values on every rank, one for each of"
             self.add_doubt(problem, layout, values.tobytes())
         return _RULES[layout.kind](call, x, layout)
+
+
+def _precedence(layout: Layout) -> tuple[bool, ...]:
+    """Of several shards in one call, the first by this decides the rule."""
+    return layout.kind != Kind.PROVEN, layout.kind == Kind.SUMMED, not layout.heads
 
 
 def _per_shard(call: rules.Call, x: Tensor, layout: Layout, others: list[Tensor]) -> list[Tensor]:

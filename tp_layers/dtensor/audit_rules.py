@@ -14,6 +14,7 @@ class Kind(Enum):
     TOKENS = "this rank's tokens only"
     FEATURES = "this rank's features only"
     HEADS = "this rank's heads only"
+    PROVEN = "this rank's heads or features only"  # a rehearsal has shown that its code may
     SUMMED = "a parameter whose gradient is summed over the ranks"
     STAND_IN = "an input that only its projections gather"
 

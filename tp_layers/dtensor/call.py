@@ -41,7 +41,8 @@ class Call:
 class Calls:
     """The one place where a model's layers find their Call."""
 
-    def __init__(self) -> None:
+    def __init__(self, seeds_dropout: bool) -> None:
+        self.seeds_dropout = seeds_dropout
         self.current: Call | None = None
         self.in_forward = False
 

@@ -25,12 +25,15 @@ class Entries:
         mesh: DeviceMesh,
         auditor: Auditor,
         adopt: Callable[[nn.Module, str], None],
+        coupled: tuple[str, ...],
     ) -> None:
         self.calls = calls
         self.group = group_of(mesh)
+        self.mesh = mesh
         self.device_type = mesh.device_type
         self.auditor = auditor
         self.adopt = adopt
+        self.coupled = coupled  # they hand each other their heads, so all are gathered or none
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # as the wrappers that refer to it are
@@ -50,6 +53,7 @@ class Entries:
                 arguments[names[index] if index < len(names) else f"argument {index}"] = value
             return self._call(module, name, arguments, lambda: inner(module, *args, **kwargs))
 
+        vars(model)["_tp_entries"] = self, name
         wrap(model, forward)
 
     def add_unit(self, unit: nn.Module, name: str) -> None:
@@ -74,7 +78,8 @@ class Entries:
         if found.has_newcomers:
             self.adopt(model, name)
             found = Findings(*_survey(model, wants_attentions))
-        mode = found.whole_tokens, found.gathered, found.whole_logits
+        gathered = (self.coupled or found.gathered) if len(found.gathered) > 0 else ()
+        mode = found.whole_tokens, gathered, found.whole_logits
         call = Call(*mode)
         if self.group.size == 1:
             return self.calls.run(call, forward)
@@ -85,10 +90,18 @@ class Entries:
     def _check_batch(self, model: nn.Module, arguments: dict[str, Any]) -> None:
         device = torch.device(self.device_type)
         compared = {**arguments, "model.training": model.training}
-        if self.auditor.seeds_dropout and model.training:
+        if self.calls.seeds_dropout and model.training:
             compared[batches.SEED] = randomness.start_call(self.group.rank, device)
         is_first = not torch.compiler.is_compiling() and not self.auditor.passed
         batches.check(compared, self.auditor.head_sizes, device, self.group, is_first)
+
+
+def outermost_entry(model: nn.Module) -> tuple[nn.Module, Entries, str] | None:
+    """The parallelized model that this is or holds, with its name in the plan."""
+    for module in model.modules():
+        if "_tp_entries" in vars(module):
+            return module, *vars(module)["_tp_entries"]
+    return None
 
 
 @torch.compiler.assume_constant_result  # the compiler, too, sees only the hooks that it finds

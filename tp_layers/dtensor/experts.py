@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Shard
 
-from tp_layers.collectives import gather_tokens, replicated, summed
+from tp_layers.collectives import gather_tokens, replicated, split_tokens, summed
 from tp_layers.dtensor import audit
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.layer import Layer, layer_of
-from tp_layers.dtensor.parameters import distribute, shard_of
+from tp_layers.dtensor.parameters import call_with, distribute, shard_of
 from tp_layers.dtensor.sequence import Region
 from tp_layers.dtensor.wrapping import Method, original_class, replace_forward, wrap
 from tp_layers.kernels.moe.routing import Placement, count_tokens
@@ -35,14 +35,22 @@ _TOKEN_WISE = {
 
 
 def is_experts(module: nn.Module) -> bool:
-    return all(flag in vars(module) for flag in _FLAGS)
+    return _is_unrouted(module) or all(flag in vars(module) for flag in _FLAGS)
 
 
-def why_not_experts(module: Any) -> str | None:
+def _is_unrouted(module: nn.Module) -> bool:
+    """Llama 4 gives every expert all tokens, as [experts × tokens, hidden]."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def why_not_experts(module: Any, ranks: int) -> str | None:
     if not is_experts(module):
         return f"it is a {type(module).__name__}, without transformers' experts interface"
     if "forward" in vars(module) or not _is_transformers(type(module).forward):
         return "it has a forward of its own, or is sharded already"
+    if _is_unrouted(module):
+        count = len(module.down_proj)
+        return f"its {count} experts do not divide over {ranks} ranks" if count % ranks else None
     if getattr(module, "has_post_expert_norm", False):
         return "it has a norm after each expert"
     names = {name + suffix for name in _projections(module) for suffix in _suffixes(module)}
@@ -63,7 +71,7 @@ def is_token_wise(block: nn.Module) -> bool:
 def shard_experts(module: nn.Module, layer: Layer, source: int | None) -> None:
     for name, _ in list(module.named_parameters()):
         distribute(module, name, layer.mesh, Shard(0), source)
-    replace_forward(module, _experts_forward)
+    replace_forward(module, _unrouted_forward if _is_unrouted(module) else _experts_forward)
 
 
 def take_shards(block: Any, region: Region) -> None:
@@ -109,6 +117,16 @@ def _experts_forward(
     routing = count_tokens(ALONE, Placement(len(own), 1), chosen[:, own.start : own.stop])
     terms = routed_experts(x, probs, routing, experts)
     return summed(terms, group, scatter=False).to(hidden_states.dtype)
+
+
+@audit.unwatched
+def _unrouted_forward(module: Any, hidden_states: Tensor) -> Tensor:
+    """Its own code runs on this rank's experts, and on their rows."""
+    group = layer_of(module).group
+    rows = split_tokens(hidden_states, group)
+    shards = [(module, name, shard_of(module, name)) for name in ("gate_up_proj", "down_proj")]
+    output = call_with(shards, lambda: original_class(module).forward(module, rows))
+    return gather_tokens(output, group, len(hidden_states))
 
 
 def _dense(index: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:

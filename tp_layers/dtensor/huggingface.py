@@ -1,4 +1,4 @@
-"""What a transformers model needs besides its layers: its plan, loss, initialization and saving."""
+"""What a transformers model needs besides its layers: its loss, initialization and saving."""
 
 import inspect
 import sys
@@ -7,16 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
-from tp_layers.dtensor import audit, experts, lora, plan, vocabulary
+from tp_layers.dtensor import dense, lora, vocabulary
 from tp_layers.dtensor.call import Calls
 from tp_layers.dtensor.layer import layer_of
-from tp_layers.dtensor.linear import as_dtensor
+from tp_layers.dtensor.logits import Logits
 from tp_layers.dtensor.parameters import initialize_whole
-from tp_layers.dtensor.plan import NAMED, Styles
+from tp_layers.dtensor.plan import Styles, is_column
 from tp_layers.dtensor.wrapping import Method, wrap, wrap_method
-from tp_layers.kernels.errors import warn_once
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -32,68 +31,60 @@ def without_peft(model: nn.Module) -> nn.Module:
 
 
 def head_of(model: Any) -> nn.Module | None:
-    """That of a model whose loss can take sharded logits."""
     return model.get_output_embeddings() if is_pretrained_model(model) else None
 
 
-def _mentions(module: nn.Module, name: str) -> bool:
-    return name in inspect.unwrap(type(module).forward).__code__.co_names
+def table_of(model: Any) -> nn.Module | None:
+    """The input embedding, if it is a table."""
+    try:
+        table = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
+    return table if isinstance(dense.base_of(table), nn.Embedding) else None
 
 
-def without_experts(model: nn.Module, own_plan: dict[str, Any]) -> dict[str, Any]:
-    """The plans of earlier releases cut each expert, where `improve` deals them out whole."""
-    names = []
-    for name, module in model.named_modules():
-        if experts.is_experts(module):
-            names += [name, *dict(module.named_parameters(prefix=name))]
-    return plan.without(own_plan, names)
+def head_for_loss(model: Any, styles: Styles) -> str | None:
+    """The head of a model whose loss can take sharded logits."""
+    if not is_pretrained_model(model):
+        return None
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    names = inspect.unwrap(type(model).forward).__code__.co_names
+    if "loss_function" not in names or model.loss_function is not ForCausalLMLoss:
+        return None
+    head = head_of(model)
+    name = next((name for name, module in model.named_modules() if module is head), "")
+    style: Any = styles.get(name)
+    return name if is_column(style) and style.whole_features and dense.is_linear(head) else None
 
 
-def _add_experts(model: nn.Module, styles: Styles) -> None:
-    for name, module in model.named_modules():
-        if not experts.is_experts(module):
-            continue
-        block = plan.parent_of(name)
-        if reason := experts.why_not_experts(module):
-            warn_once(f"every rank holds all the experts of a {type(module).__name__}: {reason}")
-            continue
-        styles[name] = NAMED[plan.EXPERTS]
-        if experts.is_token_wise(model.get_submodule(block)):
-            for short, shared in model.get_submodule(block).named_children():
-                if hasattr(shared, "gate_proj"):
-                    pairs = ("gate", "colwise"), ("up", "colwise"), ("down", "rowwise")
-                    for projection, style in pairs:
-                        styles.setdefault(f"{block}.{short}.{projection}_proj", NAMED[style])
-
-
-def improve(model: Any, styles: Styles) -> None:
-    """Changes a model's own plan where it gathers without need, or asks for the impossible."""
-    _add_experts(model, styles)
-    for name in [name for name in styles if name.endswith(".gate_up_proj")]:
-        mlp, down = plan.parent_of(name), name.removesuffix("gate_up_proj") + "down_proj"
-        pair = NAMED["colwise_gather_output"], NAMED["rowwise_split_input"]
-        if (styles[name], styles.get(down)) == pair and _mentions(
-            model.get_submodule(mlp), "chunk"
-        ):
-            styles[name], styles[down] = NAMED["packed_colwise"], NAMED["rowwise"]
-    names = {module: name for name, module in model.named_modules()}
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if isinstance(table, nn.Embedding) and not vocabulary.why_not_by_vocabulary(table):
-        styles.setdefault(names[table], NAMED["embedding_rowwise"])
-    else:
-        styles.pop(names[table], None)
-        if head is not None and head.weight is table.weight:
-            styles.pop(names[head], None)
-
-
-def install(model: Any, calls: Calls, ranks: int, is_own_plan: bool) -> None:
+def install(model: Any, calls: Calls, shards_loss: bool) -> None:
     for module in filter(is_pretrained_model, model.modules()):
         wrap_method(module, "_init_weights", _init_weights)
+        wrap_method(module, "resize_token_embeddings", _resize_token_embeddings)
     wrap_method(model, "save_pretrained", _save_pretrained)
     wrap_method(model, "initialize_weights", _initialize_weights)
-    if is_own_plan:
-        model._tp_size = ranks  # from this and its plan, `generate` sizes a static cache
-    _shard_loss(model, calls)
+    if hasattr(model, "_get_static_cache_init_shape"):  # or it counts all ranks' heads
+        wrap_method(model, "_get_static_cache_init_shape", lambda inner, self: None)
+    if shards_loss:
+        _shard_loss(model, calls)
+
+
+def _resize_token_embeddings(
+    inner: Method,
+    model: Any,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    mean_resizing: bool = True,
+) -> nn.Module:
+    table = model.get_input_embeddings()
+    size = len(table.weight)
+    if new_num_tokens not in (None, size) or size % (pad_to_multiple_of or 1):
+        raise ValueError(
+            "a sharded embedding cannot change its size; call `resize_token_embeddings` before "
+            "`parallelize`"
+        )
+    return table
 
 
 def _init_weights(inner: Method, model: nn.Module, module: nn.Module) -> None:
@@ -127,11 +118,8 @@ def _save_pretrained(inner: Method, model: nn.Module, /, *args: Any, **kwargs: A
 
 
 def _shard_loss(model: Any, calls: Calls) -> None:
-    """A training call with `labels=` never gathers its logits, and returns them as a DTensor."""
+    """A training call with `labels=` never gathers its logits, and returns them sharded."""
     from transformers.loss.loss_utils import ForCausalLMLoss
-
-    if not _mentions(model, "loss_function") or model.loss_function is not ForCausalLMLoss:
-        return
 
     def loss_function(
         logits: Tensor,
@@ -173,8 +161,8 @@ def _shard_loss(model: Any, calls: Calls) -> None:
             call.sharded_head = None
         layer_of(head).seed_for(False, self, output[0])
         if isinstance(output, tuple):
-            return output[0], _whole_logits(output[1], head), *output[2:]
-        output.logits = _whole_logits(output.logits, head)
+            return output[0], Logits.of(output[1], layer_of(head), head.out_features), *output[2:]
+        output.logits = Logits.of(output.logits, layer_of(head), head.out_features)
         return output
 
     model.loss_function = loss_function
@@ -185,9 +173,3 @@ def _can_leave_logits_sharded(head: nn.Module | None, calls: Calls) -> bool:
     if not isinstance(head, nn.Linear) or not hasattr(head, "_tp_layer"):
         return False
     return layer_of(head).whole_features and layer_of(head).calls is calls
-
-
-@audit.unwatched
-def _whole_logits(logits: Tensor, head: nn.Linear) -> Tensor:
-    shape = (*logits.shape[:-1], head.out_features)
-    return as_dtensor(logits, layer_of(head), Shard(logits.dim() - 1), shape)

@@ -24,7 +24,10 @@ class Layer:
     use_local_output: bool = True
     # For a fused Column: the width of this rank's share of each block, and how it gets them.
     blocks: tuple[int, ...] = ()
-    deal: BlockAllToAll | None = None
+    deal: BlockAllToAll | None = None  # also for heads that the stored shards would cut
+    is_transposed: bool = False  # its weight is [in, out]
+    is_inner: bool = False  # a Column that follows another, which sums its input's gradient
+    is_watched: bool = True  # False: a rehearsal has proved what the audit could not follow
 
     # Only `parallelize` sets the rest.
     name: str = ""
@@ -33,7 +36,6 @@ class Layer:
     unit: str | None = None  # the attention or MLP between whose Columns and Rows it stands
     projection: str = ""  # its name among the Columns that share an input
     takes_tokens: bool = False  # a Column that the region's shards reach as they are
-    seeds_dropout: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # as the wrappers that refer to it are
@@ -64,7 +66,7 @@ class Layer:
         return self.whole_features or self.is_gathered
 
     def seed_for(self, sharded: bool, module: nn.Module, x: Tensor) -> None:
-        if self.seeds_dropout and module.training:
+        if self.calls is not None and self.calls.seeds_dropout and module.training:
             randomness.use_seed(sharded, self.group.rank, x.device)
 
 

@@ -14,7 +14,7 @@ from tp_layers.kernels import torch_compat
 from tp_layers.kernels.runtime.group import Group
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "is_cpu", "is_cuda", "is_meta")
-_READS_NO_VALUE = {
+READS_NO_VALUE = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
 }
@@ -53,7 +53,7 @@ class LazySum(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _READS_NO_VALUE:
+        if function in READS_NO_VALUE:
             with torch_compat.DisableTorchFunction():
                 return function(*args, **kwargs or {})
         args, kwargs = torch_compat.tree_map_only(cls, cls.taken, (args, kwargs or {}))

@@ -15,6 +15,7 @@ from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.audit_rules import Kind
 from tp_layers.dtensor.layer import Layer, layer_of
 from tp_layers.dtensor.parameters import local, shard_of
+from tp_layers.dtensor.shares import chunk
 from tp_layers.kernels.comm.rounds import ceil_div
 
 
@@ -31,7 +32,7 @@ def column_forward(module: nn.Linear, input: Tensor) -> Tensor:
     if layer.has_all_features:
         output = moves.gather_features(output, layer.group, module.out_features)
         return as_asked(output, layer, Replicate(), output.shape)
-    output = audit.mark(output, Kind.FEATURES, layer.blocks)
+    output = audit.mark(output, Kind.FEATURES if layer.is_watched else Kind.PROVEN, layer.blocks)
     return as_asked(
         output, layer, Shard(output.dim() - 1), (*output.shape[:-1], module.out_features)
     )
@@ -43,6 +44,8 @@ def project(
     """Each Column's output. x is whole, or with `leading` this rank's run of so many tokens."""
     layer, features = layer_of(modules[0]), sum(module.out_features for module in modules)
     plan = Plan(layer.group, leading is not None, features=features)
+    if layer.is_inner and not layer.is_gathered:
+        plan = Plan(None, False)
     if leading is None:
         return _products(modules, x, plan, None)
     outputs = _products(modules, x.flatten(0, -2), plan, math.prod(leading))
@@ -52,20 +55,44 @@ def project(
 def _products(
     modules: Sequence[nn.Linear], x: Tensor, plan: Plan, length: int | None
 ) -> Sequence[Tensor]:
-    weights = [shard_of(module) for module in modules]
-    biases = [shard_of(module, "bias") for module in modules]
-    if len(modules) > 1:
-        return functional.columns(x, weights, biases, plan, length)
-    layer, weight, bias = layer_of(modules[0]), weights[0], biases[0]
-    # A fused projection moves whichever is smaller: its output, as in decoding, or its weight.
     rows = math.prod(x.shape[:-1]) if length is None else length * math.prod(x.shape[1:-1])
-    deal = None if layer.is_gathered else layer.deal  # gathering gives the stored order
-    if deal is None or rows < weight.shape[1]:
-        output = functional.column(x, weight, bias, plan, length)
-        return [moves.dealt(output, -1, deal)]
-    weight = moves.dealt(weight, 0, deal)
-    bias = None if bias is None else moves.dealt(bias, 0, deal)
-    return [functional.column(x, weight, bias, plan, length)]
+    weights = []
+    biases = []
+    output_deals = []
+    for module in modules:
+        layer = layer_of(module)
+        deal = None if layer.is_gathered else layer.deal  # gathering gives the stored order
+        # Whichever is smaller moves: the output, as in decoding, or the weight. But features that
+        # every rank needs are computed once, and not by each.
+        moves_output = deal is not None and (rows < x.shape[-1] or deal.is_gather)
+        weight, bias = column_operands(module, None if moves_output else deal)
+        weights.append(weight)
+        biases.append(bias)
+        output_deals.append(deal if moves_output else None)
+    if len(modules) > 1:
+        outputs = functional.columns(x, weights, biases, plan, length)
+    else:
+        outputs = [functional.column(x, weights[0], biases[0], plan, length)]
+    return [moves.dealt(y, -1, deal) for y, deal in zip(outputs, output_deals, strict=True)]
+
+
+def stored_weight(module: nn.Module) -> Tensor:
+    """This rank's shard, as [out, in]."""
+    weight = shard_of(module)
+    return weight.T if layer_of(module).is_transposed else weight
+
+
+def column_operands(
+    module: nn.Module, deal: moves.BlockAllToAll | None
+) -> tuple[Tensor, Tensor | None]:
+    bias = shard_of(module, "bias")
+    weight = moves.dealt(stored_weight(module), 0, deal)
+    return weight, None if bias is None else moves.dealt(bias, 0, deal)
+
+
+def row_weight(module: nn.Module) -> Tensor:
+    layer = layer_of(module)
+    return moves.dealt(stored_weight(module), 1, None if layer.is_gathered else layer.deal)
 
 
 def _project_by_layout(module: nn.Linear, input: Tensor) -> Tensor:
@@ -98,7 +125,9 @@ def row_forward(module: nn.Linear, input: Tensor) -> Tensor:
         input = input.redistribute(placements=[Shard(input.dim() - 1)]).to_local()
     elif layer.has_all_features:
         input = moves.split_features(input, layer.group)
-    weight, bias, leading = shard_of(module), local(module.bias, Replicate()), layer.leading
+    weight = row_weight(module)
+    bias = local(module.bias, Replicate())
+    leading = layer.leading
     if input.shape[-1] != weight.shape[1] and layer.name:
         problem = f"it got {input.shape[-1]} features, and this rank's share is {weight.shape[1]}"
         cure = "'rowwise' follows 'colwise', and 'rowwise_split_input' takes all features"
@@ -129,7 +158,7 @@ def reduced(reduce: Any, terms: Tensor, layer: Layer) -> Tensor:
     length = terms.shape[dim]
     even = moves.padded(terms, dim, ceil_div(length, group.size) * group.size)
     output = moves.trimmed(
-        reduce(even.movedim(dim, 0)), 0, moves.chunk(length, group.rank, group.size)[1]
+        reduce(even.movedim(dim, 0)), 0, chunk(length, group.rank, group.size)[1]
     )
     output = output.movedim(0, dim).contiguous()
     return as_asked(output, layer, Shard(dim), (*terms.shape[:-1], output.shape[-1]))

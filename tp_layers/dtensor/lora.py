@@ -11,12 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from tp_layers.dtensor import audit
+from tp_layers.dtensor import audit, dense
 from tp_layers.dtensor.layer import layer_of
-from tp_layers.dtensor.plan import Styles, is_column
-from tp_layers.dtensor.wrapping import wrap_input
+from tp_layers.dtensor.plan import Style, Styles, is_column
+from tp_layers.dtensor.wrapping import is_wrapped, wrap_input
 from tp_layers.kernels import torch_compat
 
 
@@ -24,25 +23,54 @@ def is_adapted(module: nn.Module) -> bool:
     return "base_layer" in torch_compat.children(module)
 
 
-def expanded(model: nn.Module, styles: Styles) -> Styles:
-    """With each adapted layer's style handed on to the linears in it."""
+def check_adapters(model: nn.Module) -> None:
     for name, part in model.named_modules():
         if is_adapted(part) and type(part).__name__ == "ParamWrapper":
             cure = "give peft only linear layers, such as target_modules=['q_proj', 'v_proj']"
             raise audit.refusal(name, f"peft adapts a bare parameter of it; {cure}")
-    result = {}
+
+
+def expanded(model: nn.Module, styles: Styles) -> Styles:
+    """With each adapted layer's style handed on to the linears in it."""
+    result: Styles = {}
     for name, style in styles.items():
-        module: Any = model.get_submodule(name)
-        if not is_adapted(module):
-            result[name] = style
-            continue
-        is_lora = type(module).__module__ == "peft.tuners.lora.layer"
-        if not is_lora or not isinstance(module.base_layer, nn.Linear) or module.lora_variant:
-            raise audit.refusal(name, "of peft's adapters, only plain LoRA on nn.Linear can be")
-        result[f"{name}.base_layer"] = style
-        half = "lora_B" if is_column(style) else "lora_A"
-        result |= {f"{name}.{half}.{adapter}": style for adapter in getattr(module, half)}
+        module = model.get_submodule(name)
+        result |= leaves(name, module, style) if is_adapted(module) else {name: style}
     return result
+
+
+def leaves(name: str, adapted: Any, style: Style | None) -> Styles:
+    if style is None:
+        return {}
+    is_lora = type(adapted).__module__ == "peft.tuners.lora.layer"
+    if not is_lora or not dense.is_linear(adapted.base_layer) or adapted.lora_variant:
+        raise audit.refusal(name, "of peft's adapters, only plain LoRA on nn.Linear can be")
+    half = "lora_B" if is_column(style) else "lora_A"
+    halves = [f"{name}.{half}.{adapter}" for adapter in getattr(adapted, half)]
+    return dict.fromkeys([f"{name}.base_layer", *halves], style)
+
+
+def check_shapes(name: str, adapted: Any) -> None:
+    """Of adapters that were added after `parallelize`."""
+    base = adapted.base_layer
+    if dense.is_linear(base) and (adapted.in_features, adapted.out_features) != _features(base):
+        reason = "peft has built its adapter for a shard; call `get_peft_model` first"
+        raise audit.refusal(name, reason)
+
+
+def keep_shapes_whole(layers: Any) -> None:
+    """On a mesh named "tp", this module of peft's would build adapters for one rank's shard."""
+    stock = getattr(layers, "_get_in_out_features", None)
+
+    def features(module: nn.Module) -> Any:
+        is_ours = "_tp_layer" in vars(module) and dense.is_linear(module)
+        return _features(module) if is_ours else stock(module)  # type: ignore[misc]
+
+    layers._get_in_out_features = features
+
+
+def _features(module: nn.Module) -> tuple[int, int]:
+    return dense.in_features(module), dense.out_features(module)
 
 
 def install(adapted: Any, column: bool) -> None:
@@ -64,24 +92,11 @@ def install(adapted: Any, column: bool) -> None:
         )
         return call(x)
 
-    if column:
+    if column and not is_wrapped(adapted):
         wrap_input(adapted, column_forward)
-        for half in adapted.lora_B.values():
-            layer_of(half).takes_tokens = True
     for dropout in adapted.lora_dropout.values():
-        wrap_input(dropout, dropout_forward)
-
-
-def adapter_count(model: nn.Module) -> int:
-    return len(getattr(model, "peft_config", ()))
-
-
-def refuse_late_adapters(model: nn.Module, adapters: int) -> None:
-    """peft would build them for a model that is not sharded."""
-    if adapter_count(model) > adapters:
-        late = (name for name, p in model.named_parameters() if not isinstance(p, DTensor))
-        reason = "it was added after `parallelize`; call `get_peft_model` first"
-        raise audit.refusal(next(late, "an adapter"), reason)
+        if not is_wrapped(dropout):
+            wrap_input(dropout, dropout_forward)
 
 
 def initialize(model: nn.Module, adapted: Any) -> None:

@@ -9,14 +9,9 @@ from torch.distributed.tensor import Shard
 from tp_layers.dtensor import audit, moves
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.parameters import call_with, distribute, reset_as_a_whole, shard_of
+from tp_layers.dtensor.shares import of_blocks, tensor_split
 from tp_layers.dtensor.wrapping import replace_forward, wrap_method
-from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.lstm import OPTIONS, SequenceParallelLSTM
-
-
-def _units(total: int, rank: int, size: int) -> tuple[int, int]:
-    shares = split_sizes(total, size)
-    return sum(shares[:rank]), shares[rank]
 
 
 def shard_lstm(lstm: nn.LSTM, mesh: DeviceMesh, source: int | None) -> None:
@@ -27,10 +22,8 @@ def shard_lstm(lstm: nn.LSTM, mesh: DeviceMesh, source: int | None) -> None:
     for name, (shape, dim, blocks) in twin.shardings.items():
         assert dim is not None
         distribute(lstm, name, mesh, Shard(dim), source)
-        deals[name] = (
-            dim,
-            moves.BlockAllToAll.of([shape[dim] // blocks] * blocks, twin.group, _units),
-        )
+        units = of_blocks([shape[dim] // blocks] * blocks, twin.group.size, tensor_split)
+        deals[name] = dim, moves.BlockAllToAll.of(units, shape[dim], twin.group)
 
     @audit.unwatched
     def forward(self: nn.LSTM, input: Any, hx: Any = None) -> Any:

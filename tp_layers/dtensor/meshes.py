@@ -20,6 +20,19 @@ _names: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[str | None]]" = (
 )
 
 
+# Those of `parallelize`, whose ranks hold equal plain tensors outside the model.
+_with_whole_inputs: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+
+
+def add_whole_inputs(mesh: DeviceMesh) -> None:
+    _with_whole_inputs.add(mesh.get_group())
+
+
+def has_whole_inputs(tensor: DTensor) -> bool:
+    mesh = tensor.device_mesh
+    return mesh.ndim == 1 and mesh.get_group() in _with_whole_inputs
+
+
 def add(mesh: DeviceMesh) -> None:
     _names.setdefault(mesh.get_group(), set()).add(_name(mesh, 0))
 

@@ -5,23 +5,16 @@ when the size divides, so an uneven dimension is padded for the move.
 """
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tp_layers import collectives
+from tp_layers.dtensor.shares import Shares, Span, chunk, take, width
 from tp_layers.kernels import ops
 from tp_layers.kernels.comm.rounds import ceil_div
 from tp_layers.kernels.runtime.group import Group
-
-
-def chunk(total: int, rank: int, size: int) -> tuple[int, int]:
-    """The start and the length of a rank's shard."""
-    longest = ceil_div(total, size)
-    start = min(total, rank * longest)
-    return start, min(longest, total - start)
 
 
 def padded(x: Tensor, dim: int, length: int) -> Tensor:
@@ -51,43 +44,43 @@ def split_features(whole: Tensor, group: Group) -> Tensor:
 
 
 class BlockAllToAll(NamedTuple):
-    """An all-to-all from DTensor's shard of a fused weight to a share of each of its blocks.
+    """An all-to-all from DTensor's shard of a weight to what each rank computes with.
 
     On two ranks, DTensor puts all of [gate; up]'s gate on the first, but each rank computes with
     half of the gate and half of up. Storing it that way would make checkpoints depend on the
     rank count, so the rows are exchanged in every forward pass instead.
     """
 
-    pieces: list[tuple[int, int]]  # the start and length of what this rank sends, in order
+    pieces: list[Span]  # what this rank sends, in order
     rows: list[list[int]]  # [sender][receiver]
     group: Group
+    is_partition: bool  # each row goes to one rank. Otherwise its gradient is summed over them
+    is_gather: bool  # each row goes to every rank
 
     @classmethod
-    def of(
-        cls,
-        blocks: Sequence[int],
-        group: Group,
-        share: Callable[[int, int, int], tuple[int, int]] = chunk,
-    ) -> "BlockAllToAll | None":
-        """None if every rank already holds what it needs. `share` cuts one block."""
+    def of(cls, shares: Shares, total: int, group: Group) -> "BlockAllToAll | None":
+        """None if every rank already holds what it needs."""
+        ranks = range(group.size)
 
-        def overlaps(source: int, target: int) -> list[tuple[int, int]]:
-            (first, held), found = chunk(sum(blocks), source, group.size), []
-            for index, block in enumerate(blocks):
-                start, length = share(block, target, group.size)
-                start += sum(blocks[:index]) - first
-                low, high = max(start, 0), min(start + length, held)
+        def overlaps(source: int, target: int) -> list[Span]:
+            first, held = chunk(total, source, group.size)
+            found = []
+            for start, length in shares[target]:
+                low = max(start - first, 0)
+                high = min(start - first + length, held)
                 found += [(low, high - low)] if low < high else []
             return found
 
-        def rows(source: int, target: int) -> int:
-            return sum(length for _, length in overlaps(source, target))
-
-        ranks = range(group.size)
-        if all(rows(rank, rank) == chunk(sum(blocks), rank, group.size)[1] for rank in ranks):
+        rows = [[width(overlaps(source, target)) for target in ranks] for source in ranks]
+        needed = sum(map(width, shares))
+        if sum(rows[rank][rank] for rank in ranks) == needed == total:
             return None
         pieces = [piece for target in ranks for piece in overlaps(group.rank, target)]
-        return cls(pieces, [[rows(source, target) for target in ranks] for source in ranks], group)
+        return cls(pieces, rows, group, needed == total, needed == total * group.size)
+
+    @property
+    def received(self) -> int:
+        return sum(row[self.group.rank] for row in self.rows)
 
 
 def dealt(shard: Tensor, dim: int, deal: BlockAllToAll | None) -> Tensor:
@@ -95,17 +88,19 @@ def dealt(shard: Tensor, dim: int, deal: BlockAllToAll | None) -> Tensor:
         return shard
     rows = shard.movedim(dim, 0)
     ordered = sorted(deal.pieces)
-    if ordered != deal.pieces:
+    if deal.pieces and not deal.is_partition:
+        rows = take(rows, 0, deal.pieces)
+    elif ordered != deal.pieces:
         parts = rows.split([length for _, length in ordered])
         rows = torch.cat([parts[ordered.index(piece)] for piece in deal.pieces])
     return _AllToAll.apply(rows, deal).movedim(0, dim).contiguous()
 
 
 def _all_to_all(sent: Tensor, rows: list[list[int]], group: Group) -> Tensor:
-    width = math.prod(sent.shape[1:])
+    inner = math.prod(sent.shape[1:])
     out = sent.new_empty(sum(row[group.rank] for row in rows), *sent.shape[1:])
     counts = [count for row in rows for count in row]
-    ops.all_to_all(sent.reshape(len(sent), width), out.view(len(out), width), counts, group.name)
+    ops.all_to_all(sent.reshape(len(sent), inner), out.view(len(out), inner), counts, group.name)
     return out
 
 

@@ -4,6 +4,7 @@
 the model's next call, and an optimizer that was built in between follows them (`successors.py`).
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from tp_layers.dtensor import lora, replicas
+from tp_layers.dtensor import readers, replicas
 from tp_layers.dtensor.audit import refusal
 from tp_layers.dtensor.call import Calls
 from tp_layers.dtensor.parameters import distribute, layouts_of
@@ -19,7 +20,6 @@ from tp_layers.dtensor.plan import NAMED, Style, Styles, parent_of
 from tp_layers.dtensor.styles import FusedColwiseParallel
 from tp_layers.dtensor.successors import current
 from tp_layers.dtensor.survey import Place, is_newcomer, place_inside, place_of, set_place
-from tp_layers.groups import group_of
 from tp_layers.kernels import torch_compat
 from tp_layers.kernels.errors import warn_once
 from tp_layers.module import ShardedModule
@@ -27,7 +27,12 @@ from tp_layers.module import ShardedModule
 
 class Newcomers:
     def __init__(
-        self, model: nn.Module, styles: Styles, mesh: DeviceMesh, calls: Calls, seeds_dropout: bool
+        self,
+        model: nn.Module,
+        styles: Styles,
+        mesh: DeviceMesh,
+        calls: Calls,
+        shard_adapters: Callable[[nn.Module, str], None],
     ) -> None:
         # Layers that take and give whole tensors, such as the head. Their successors are sharded.
         self.styles = {
@@ -35,24 +40,24 @@ class Newcomers:
         }
         self.mesh = mesh
         self.calls = calls
-        self.seeds_dropout = seeds_dropout
-        self.adapters = lora.adapter_count(model)
+        self.shard_adapters = shard_adapters
 
     @torch.compiler.disable(reason="the model has new parameters; call it once before compiling it")
     def adopt(self, model: nn.Module, prefix: str) -> None:
         """All ranks call this together, and start from the first one's values."""
-        lora.refuse_late_adapters(model, self.adapters)
         modules = dict(model.named_modules(prefix=prefix))
-        read_by_parents = {held for m in modules.values() for held in replicas.holders(m)[1:]}
         with torch.inference_mode(False):
+            self.shard_adapters(model, prefix)
             for name, module in modules.items():
                 if layouts_of(module):
                     self._shard_new_parameters(name, module)
             for name, module in modules.items():
-                is_new = not layouts_of(module) and any(map(is_newcomer, replicas.holders(module)))
-                if is_new and module not in read_by_parents:
+                if not layouts_of(module) and is_newcomer(module):
                     parent = modules.get(parent_of(name), module)
                     self._shard_new_module(name, module, parent)
+                    short = name.rpartition(".")[2]
+                    if replicas.is_replica(module) and short in readers.may_read(parent):
+                        replicas.bind_children(parent, [short])
 
     def _shard_new_parameters(self, name: str, module: nn.Module) -> None:
         layouts = layouts_of(module)
@@ -79,10 +84,9 @@ class Newcomers:
             layer = style.apply(module, self.mesh)
             layer.name = name
             layer.calls = self.calls
-            layer.seeds_dropout = self.seeds_dropout
             set_place(module, Place(is_head=isinstance(module, nn.Linear)))
             return
-        replicas.replicate(module, self.mesh, group_of(self.mesh), lambda: False)
+        replicas.replicate(module, self.mesh)
         place = place_of(module) or place_inside(parent, place_of(parent) or Place())
         if place.tokens or place.unit is not None:
             set_place(module, Place(place.tokens, place.unit, is_new=True))

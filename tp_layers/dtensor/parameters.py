@@ -1,7 +1,5 @@
 """Parameters as DTensors, and as the plain tensors that a forward pass computes on."""
 
-import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tp_layers.dtensor import loading, meshes, whole_values
-from tp_layers.dtensor.successors import current, hand_over, update_optimizer
+from tp_layers.dtensor import loading, meshes, optimizers, whole_values
+from tp_layers.dtensor.successors import current, hand_over
 from tp_layers.dtensor.wrapping import Method, wrap_method
 from tp_layers.kernels import torch_compat
 
@@ -42,26 +39,12 @@ def distribute(
     vars(module)["_tp_layouts"] = layouts_of(module) | {name: (whole.shape, placement)}
     meshes.add(mesh)
     whole_values.install()
-    _watch_optimizers()
+    optimizers.watch()
 
 
 def layouts_of(module: nn.Module) -> dict[str, tuple[torch.Size, Placement]]:
     """The whole shape and the placement that each of its parameters was given."""
     return vars(module).get("_tp_layouts", {})
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    checked: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-    @torch.compiler.disable
-    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        update_optimizer(optimizer)
-        if checked.get(optimizer) != id(optimizer.state):  # loading makes a new one
-            loading.check_optimizer(optimizer)
-            checked[optimizer] = id(optimizer.state)
-
-    register_optimizer_step_pre_hook(before_step)
 
 
 def local(parameter: Any, placement: Placement) -> Any:
@@ -132,4 +115,5 @@ def reset_as_a_whole(module: nn.Module) -> None:
     def reset_parameters(inner: Method, self: nn.Module) -> None:
         initialize_whole(self, lambda: inner(self))
 
-    wrap_method(module, "reset_parameters", reset_parameters)
+    if hasattr(module, "reset_parameters"):
+        wrap_method(module, "reset_parameters", reset_parameters)

@@ -1,7 +1,8 @@
 """From patterns and style names to a style for each module, or a refusal. Nothing is changed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,7 +10,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
+from tp_layers.dtensor import dense, experts
 from tp_layers.dtensor.audit import refusal
+from tp_layers.dtensor.local_heads import LocalHeads
+from tp_layers.dtensor.shares import Cut, of_blocks
 from tp_layers.dtensor.styles import ExpertParallel, FusedColwiseParallel, FusedRowwiseParallel
 from tp_layers.module import ShardedModule
 
@@ -29,8 +33,39 @@ NAMED: Styles = {
     ON_HEADS: ON_HEADS,
     EXPERTS: ExpertParallel(),
 }
-# The plans of transformers 5.0 say this.
-_SYNONYMS = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+_SYNONYMS = {
+    "colwise_rep": "colwise_gather_output",
+    "rowwise_rep": "rowwise_split_input",
+    # Whole heads for each rank, which is how a rehearsal divides any attention.
+    "unit_colwise": "colwise",
+    "unit_rowwise": "rowwise",
+}
+_LATENT = "mla_kv_a_proj"
+_NO_STYLE = ("replicate", "keep_full_weight", "local_params", _LATENT)
+# For a bare parameter [..., in, out]: the dimension, and the number of blocks in it.
+_CUTS = {
+    "colwise": (-2, 1),
+    "rowwise": (-1, 1),
+    "packed_colwise": (-2, 2),
+    "packed_rowwise": (-1, 2),
+}
+
+
+@dataclass
+class Decisions:
+    """What a plan says, or a rehearsal finds. Modules and parameters go by their full names."""
+
+    styles: Styles = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)  # why a module is not sharded, or gathers
+    cuts: dict[str, Cut] = field(default_factory=dict)
+    latent: list[str] = field(default_factory=list)  # layers that only a rehearsal can place
+    # The rest comes from a rehearsal.
+    local_heads: dict[str, LocalHeads] = field(default_factory=dict)
+    known: set[str] = field(default_factory=set)  # the parents of its units' layers
+    parents: dict[str, list[str]] = field(default_factory=dict)  # as in ShardingPlan, among those
+    obstacles: dict[str, str] = field(default_factory=dict)  # to sharding a list's tokens
+    is_coupled: bool = False  # an attention hands its own heads to another
+    shards_loss: bool = True
 
 
 def parent_of(name: str) -> str:
@@ -53,24 +88,47 @@ def is_experts(style: Style | None) -> bool:
     return isinstance(style, ExpertParallel)
 
 
-def matched(model: nn.Module, plan: Mapping[str, Any], strict: bool) -> Styles:
+def matched(model: nn.Module, plan: Mapping[str, Any], ranks: int, strict: bool) -> Decisions:
     """With `strict`, a pattern must match. A model's own plan also covers its other variants."""
     modules = dict(model.named_modules(remove_duplicate=False))
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    styles: Styles = {}
+    decisions = Decisions()
     for pattern, style in plan.items():
-        if found := [name for name in parameters if _matches(name, pattern)]:
-            raise refusal(found[0], "the plan shards a bare parameter, and only modules can be")
-        names = [name for name in modules if _matches(name, pattern)]
+        names = matching([*modules, *parameters], pattern)
         if strict and not names:
             raise ValueError(f"the plan's pattern {pattern!r} matches no module")
-        styles |= {name: _style(name, style) for name in names}
-    return styles
+        for name in names:
+            owner = name if name in modules else parent_of(name)
+            if style in _NO_STYLE:
+                decisions.styles.pop(name, None)
+                if style == _LATENT:
+                    decisions.latent.append(name)
+                elif style != "local_params":
+                    decisions.notes[name] = "the plan says so"
+            elif experts.is_experts(modules[owner]):  # dealt out whole, however the plan cuts each
+                decisions.styles[owner] = NAMED[EXPERTS]
+            elif name in modules:
+                decisions.styles[name] = _style(name, style)
+            else:
+                decisions.cuts[name] = _cut(name, modules[owner], style, ranks)
+    return decisions
 
 
-def without(plan: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    """The patterns that match none of `names`."""
-    return {key: style for key, style in plan.items() if not any(_matches(n, key) for n in names)}
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    return [name for name in names if _matches(name, pattern)]
+
+
+def _cut(name: str, owner: nn.Module, style: Any, ranks: int) -> Cut:
+    if dense.is_linear(owner) or isinstance(owner, nn.Embedding):
+        raise refusal(name, "the plan shards a bare parameter of a layer; name the layer")
+    if style == ON_HEADS:
+        return Cut()
+    if style not in _CUTS:
+        raise refusal(name, f"a bare parameter's style must be one of {', '.join(_CUTS)}")
+    shape = owner.get_parameter(name.rpartition(".")[2]).shape
+    dim, blocks = _CUTS[style]
+    dim = max(0, len(shape) + dim)
+    return Cut(dim, of_blocks([shape[dim] // blocks] * blocks, ranks))
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -103,19 +161,22 @@ def head_size(module: nn.Module) -> int | None:
     return next((size for size in sizes if isinstance(size, int)), None)
 
 
-def add_implied(model: nn.Module, styles: Styles) -> None:
-    """What plans leave out: the other half of tied embeddings, and norms on heads."""
-    for names in _users(model).values():
-        owners = [parent_of(name) for name in names]
-        if any(_cut(model, name, styles) == 0 for name in names):
-            for owner in set(owners) - set(styles):
-                is_table = isinstance(model.get_submodule(owner), nn.Embedding)
+def add_ties(model: nn.Module, styles: Styles) -> None:
+    """Plans leave out the other half of a tied embedding."""
+    for names in _users(model):
+        if any(sharded_dim(model, name, styles) == 0 for name in names):
+            for owner in {_layer_with(name) for name in names} - set(styles):
+                is_table = isinstance(dense.base_of(model.get_submodule(owner)), nn.Embedding)
                 styles[owner] = NAMED["embedding_rowwise" if is_table else "colwise_gather_output"]
+
+
+def add_head_norms(model: nn.Module, styles: Styles, known: Container[str] = ()) -> None:
+    """Plans leave out these too. A rehearsal has found those of the `known` attentions."""
     for parent in _attentions(model, styles):
         attention = model.get_submodule(parent)
         for short, child in attention.named_children():
             shapes = {tuple(parameter.shape) for parameter in child.parameters()}
-            if not shapes or "norm" not in short or short[0] not in "qkv":
+            if parent in known or not shapes or "norm" not in short or short[0] not in "qkv":
                 continue
             if shapes == {(head_size(attention),)}:
                 styles.setdefault(child_of(parent, short), ON_HEADS)
@@ -134,20 +195,39 @@ def _attentions(model: nn.Module, styles: Styles) -> list[str]:
     return [name for name in dict.fromkeys(parents) if head_size(model.get_submodule(name))]
 
 
-def _users(model: nn.Module) -> dict[int, list[str]]:
-    """The names of each parameter."""
+def _users(model: nn.Module) -> list[list[str]]:
+    """The names of each tied parameter. A module that stands in two places has one name."""
     names = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[id(parameter)].append(name)
-    return names
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(prefix, False, remove_duplicate=False):
+            names[id(parameter)].append(name)
+    return [tied for tied in names.values() if len(tied) > 1]
 
 
-def _cut(model: nn.Module, parameter: str, styles: Styles) -> int | None:
-    """The dimension by which a parameter will be sharded."""
-    owner = parent_of(parameter)
-    if is_row(styles.get(owner)) and isinstance(model.get_submodule(owner), nn.Linear):
-        return 1 if parameter.endswith("weight") else None
-    return 0 if is_column(styles.get(owner)) or is_row(styles.get(owner)) else None
+def _layer_with(parameter: str) -> str:
+    return parent_of(parameter).removesuffix(".base_layer")
+
+
+def sharded_dim(model: nn.Module, parameter: str, styles: Styles) -> int | None:
+    """The dimension by which its module's style will shard a parameter."""
+    style = styles.get(parent_of(parameter)) or styles.get(_layer_with(parameter))
+    if style is None or isinstance(style, str):
+        return None
+    module = model.get_submodule(parent_of(parameter))
+    if not dense.is_linear(module):
+        return 0
+    if parameter.endswith("bias"):
+        return 0 if is_column(style) else None
+    return int(is_row(style) != dense.is_transposed(module))
+
+
+def broken_tie(model: nn.Module, styles: Styles) -> tuple[str, str] | None:
+    """Two names of one parameter, which the styles would shard in two ways."""
+    for first, *others in _users(model):
+        for other in others:
+            if sharded_dim(model, first, styles) != sharded_dim(model, other, styles):
+                return first, other
+    return None
 
 
 def check_unsharded(model: nn.Module) -> None:
@@ -159,22 +239,19 @@ def check_unsharded(model: nn.Module) -> None:
             raise refusal(name, "it is lazy, and has no shape until the model has run")
 
 
-def check(model: nn.Module, styles: Styles, ranks: int) -> None:
+def check_styles(model: nn.Module, styles: Styles, ranks: int, known: Container[str] = ()) -> None:
     for name, style in styles.items():
         module = model.get_submodule(name)
-        parent = model.get_submodule(parent_of(name.removesuffix(".base_layer")))
+        around = parent_of(name.removesuffix(".base_layer"))
+        parent = model.get_submodule(around)
         if not isinstance(style, str) and (reason := style.why_not(module, ranks)):
             raise refusal(name, reason)
         if isinstance(parent, nn.MultiheadAttention):
             raise refusal(name, "nn.MultiheadAttention reads its weight without calling it")
-        if isinstance(style, FusedColwiseParallel) and isinstance(module, nn.Linear):
-            size = None if style.whole_features else head_size(parent)
+        if isinstance(style, FusedColwiseParallel) and dense.is_linear(module):
+            size = None if style.whole_features or around in known else head_size(parent)
             for features in style.block_sizes(module):
                 if size and features % size == 0 and features % (size * ranks):
                     raise refusal(
                         name, f"its {features // size} heads do not divide over {ranks} ranks"
                     )
-    for first, *others in _users(model).values():
-        for other in others:
-            if _cut(model, first, styles) != _cut(model, other, styles):
-                raise refusal(other, f"it is tied to {first}, which the plan shards another way")

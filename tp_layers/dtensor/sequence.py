@@ -24,11 +24,10 @@ from tp_layers.kernels.runtime.group import Group
 class Region:
     """One list of blocks. Its state is in the running Call."""
 
-    def __init__(self, name: str, calls: Calls, group: Group, seeds_dropout: bool) -> None:
+    def __init__(self, name: str, calls: Calls, group: Group) -> None:
         self.name = name
         self.calls = calls
         self.group = group
-        self.seeds_dropout = seeds_dropout
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # as the layers that refer to it are
@@ -100,7 +99,7 @@ class Region:
         return rows.view(*self.leading, shard.shape[-1])
 
     def _seed(self, own: bool, block: nn.Module, x: Tensor) -> None:
-        if self.seeds_dropout and block.training:
+        if self.calls.seeds_dropout and block.training:
             randomness.use_seed(own, self.group.rank, x.device)
 
     def refusal(self, reason: str) -> ValueError:

@@ -1,11 +1,10 @@
 """Finding, in a model's tree, where inputs can be shared and tokens can be sharded."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Container
 
 from torch import nn
 
-from tp_layers.dtensor import experts
+from tp_layers.dtensor import dense, experts
 from tp_layers.dtensor.plan import (
     ON_HEADS,
     Style,
@@ -19,12 +18,7 @@ from tp_layers.dtensor.plan import (
 from tp_layers.kernels import torch_compat
 
 
-class BlockList(NamedTuple):
-    name: str
-    obstacle: str | None  # the module that keeps its tokens whole
-
-
-def sharing_parents(model: nn.Module, styles: Styles) -> dict[str, list[str]]:
+def sharing_parents(model: nn.Module, styles: Styles, cuts: Container[str]) -> dict[str, list[str]]:
     """Each attention and MLP whose input goes straight to its Columns, and their short names."""
     found = {}
     for name in dict.fromkeys(parent_of(name) for name in styles if name):
@@ -38,13 +32,17 @@ def sharing_parents(model: nn.Module, styles: Styles) -> dict[str, list[str]]:
         gathered = all(getattr(own[short], "whole_features", False) for short in columns)
         others = [short for short, style in own.items() if style is None]
         others = [s for s in others if not (gathered and s[0] in "qkv" and "norm" in s)]
-        if not any(_has_parameters(children[s]) or "norm" in s for s in others):
+        unplanned = (_has_others(children[s], child_of(name, s), cuts) for s in others)
+        if not any(unplanned) and not any("norm" in short for short in others):
             found[name] = columns
     return found
 
 
-def block_lists(model: nn.Module, styles: Styles, parents: dict[str, list[str]]) -> list[BlockList]:
-    """The innermost lists in which every block has a Column and a Row."""
+def block_lists(
+    model: nn.Module, styles: Styles, parents: Container[str], cuts: Container[str]
+) -> dict[str, str | None]:
+    """The innermost lists in which every block has a Column and a Row, each with what keeps its
+    tokens whole."""
 
     def has(block: str, test: Callable[[Style], bool]) -> bool:
         return any(
@@ -52,15 +50,24 @@ def block_lists(model: nn.Module, styles: Styles, parents: dict[str, list[str]])
             for name, style in styles.items()
         )
 
-    found = []
+    found = {}
     for name, module in model.named_modules():
         if isinstance(module, nn.ModuleList | nn.Sequential) and len(module):
             blocks = [child_of(name, short) for short in torch_compat.children(module)]
             if all(has(block, is_column) and has(block, is_row) for block in blocks):
-                obstacles = (_obstacle(model, block, styles, parents) for block in blocks)
+                obstacles = (_obstacle(model, block, styles, parents, cuts) for block in blocks)
                 repeated = name if len(set(module)) < len(module) else None
-                found.append(BlockList(name, next(filter(None, obstacles), repeated)))
-    return [a for a in found if not any(b is not a and is_within(b.name, a.name) for b in found)]
+                obstacle = next(filter(None, obstacles), repeated)
+                found[name] = obstacle and f"{obstacle} may need all tokens"
+    return {a: found[a] for a in found if not any(b != a and is_within(b, a) for b in found)}
+
+
+def models(root: nn.Module, lists: list[str]) -> list[str]:
+    """The model, and the modules around its blocks."""
+    names = sorted({"", *(at for blocks in lists for at in ancestors(blocks))})
+    return [
+        name for name in names if type(root.get_submodule(name)).forward is not nn.Module.forward
+    ]
 
 
 def units(model: nn.Module, styles: Styles) -> list[str]:
@@ -93,19 +100,19 @@ def is_within(name: str, ancestor: str) -> bool:
 
 
 def _obstacle(
-    model: nn.Module, name: str, styles: Styles, parents: dict[str, list[str]]
+    model: nn.Module, name: str, styles: Styles, parents: Container[str], cuts: Container[str]
 ) -> str | None:
     """A block may hold attentions, MLPs, experts, one MLP's own linears, and what treats each token
     alone: norms, dropout and activations. The audit checks that they do."""
     block = model.get_submodule(name)
-    if _has_parameters(block, False) or type(block).forward is nn.Module.forward:
+    if _has_others(block, name, (), recurse=False) or type(block).forward is nn.Module.forward:
         return name
     children = {child_of(name, short): child for short, child in block.named_children()}
     own = [styles.get(child) for child in children]
     if sum(map(is_column, own)) > 2 or sum(map(is_row, own)) > 1:  # it attends by itself
         return name
     for full, child in children.items():
-        if full in parents and _has_parameters(child, False):
+        if full in parents and _has_others(child, full, cuts, recurse=False):
             return full
         if full in parents or (styles.get(full) not in (None, ON_HEADS) and _is_linear(child)):
             continue
@@ -118,8 +125,9 @@ def _obstacle(
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return isinstance(getattr(module, "base_layer", module), nn.Linear)
+    return dense.is_linear(dense.base_of(module))
 
 
-def _has_parameters(module: nn.Module, recurse: bool = True) -> bool:
-    return next(module.parameters(recurse), None) is not None
+def _has_others(module: nn.Module, name: str, cuts: Container[str], recurse: bool = True) -> bool:
+    """Whether it has parameters besides those that follow the heads."""
+    return any(full not in cuts for full, _ in module.named_parameters(name, recurse))

@@ -7,11 +7,16 @@ still clips the right gradients, and an optimizer swaps in the successors at its
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tp_layers.kernels import torch_compat
+
+
+def sharded_like(parameter: DTensor, whole: Tensor) -> Tensor:
+    """This rank's part of its own `whole`."""
+    layout = parameter.device_mesh, parameter.placements
+    return distribute_tensor(whole.detach(), *layout, src_data_rank=None).clone()
 
 
 class Replaced(nn.Parameter):
@@ -48,36 +53,3 @@ def hand_over(old: nn.Parameter, module: nn.Module, name: str) -> None:
     old.data = old.new_empty(0)  # frees the whole
     old.__class__ = Replaced
     vars(old)["_home"] = module, name
-
-
-def sharded_like(parameter: DTensor, whole: Tensor) -> Tensor:
-    """This rank's part of its own `whole`."""
-    layout = parameter.device_mesh, parameter.placements
-    return distribute_tensor(whole.detach(), *layout, src_data_rank=None).clone()
-
-
-def update_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Swaps in the successors, and shards the state that it has for them."""
-    for group in optimizer.param_groups:
-        for index, old in enumerate(group["params"]):
-            if isinstance(old, Replaced):
-                new = current(old)
-                if old in optimizer.state:
-                    optimizer.state[new] = _sharded_state(optimizer, old, new)
-                    del optimizer.state[old]
-                group["params"][index] = new
-
-
-def _sharded_state(optimizer: torch.optim.Optimizer, old: Replaced, new: DTensor) -> dict[str, Any]:
-    state = dict(optimizer.state[old])
-    for key, value in state.items():
-        if not isinstance(value, Tensor) or isinstance(value, DTensor) or key == "step":
-            continue
-        if value.shape == new.shape:
-            state[key] = sharded_like(new, value)
-        elif value.dim() > 0:
-            raise ValueError(
-                f"this {type(optimizer).__name__} took steps before `parallelize`, and its {key!r} "
-                "cannot be sharded as its parameter is. Build the optimizer after `parallelize`"
-            )
-    return state

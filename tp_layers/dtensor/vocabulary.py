@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tp_layers.collectives import gather_tokens, summed
-from tp_layers.dtensor import audit, moves
+from tp_layers.dtensor import audit
 from tp_layers.dtensor.layer import layer_of
 from tp_layers.dtensor.lazy_sum import LazySum
 from tp_layers.dtensor.linear import reduced
 from tp_layers.dtensor.parameters import call_with, shard_of
+from tp_layers.dtensor.shares import chunk
 from tp_layers.dtensor.wrapping import original_class
 from tp_layers.kernels.runtime.group import Group
 
@@ -32,7 +33,7 @@ def why_not_by_vocabulary(embedding: nn.Embedding) -> str | None:
 def _own_ids(ids: Tensor, total: int, group: Group) -> tuple[Tensor, Tensor]:
     """Indices into this rank's range, and which of them count. An id outside the vocabulary
     becomes an index outside the range, so that every rank raises as the whole model would."""
-    start, length = moves.chunk(total, group.rank, group.size)
+    start, length = chunk(total, group.rank, group.size)
     own = (ids >= start) & (ids < start + length)
     return torch.where(own, ids - start, length * ((ids < 0) | (ids >= total))), own
 
@@ -43,7 +44,7 @@ def embedding_forward(module: nn.Embedding, input: Tensor) -> Tensor:
     look_up = original_class(module).forward
     ids = input.full_tensor() if isinstance(input, DTensor) else input
     indices, own = _own_ids(ids, module.num_embeddings, layer.group)
-    start, length = moves.chunk(module.num_embeddings, layer.group.rank, layer.group.size)
+    start, length = chunk(module.num_embeddings, layer.group.rank, layer.group.size)
     try:
         if padding is not None:
             module.padding_idx = padding - start if start <= padding < start + length else None

@@ -5,6 +5,8 @@
     p[0].zero_()            writes to a gathered copy
     p.data = x              leaves the shard as it was
 
+or refuse a whole tensor, as in `p.copy_(x)` and `F.linear(x, p)`.
+
 Other DTensors keep torch's behaviour; `meshes.py` says which are ours. A model's forward and
 backward passes compute on plain tensors, and never come here.
 """
@@ -36,6 +38,7 @@ _DRAWS = (
 # These draw from values, or are parts of nn.init's functions that DTensor cannot run.
 _ON_WHOLES = "bernoulli normal native_dropout eye index_put_ fill_.Tensor allclose"
 _VIEWS = "select.int slice.Tensor split.Tensor split_with_sizes.default diagonal.default"
+_PRODUCTS = "mm.default addmm.default bmm.default mv.default embedding.default add.Tensor"
 
 
 @functools.cache
@@ -45,6 +48,8 @@ def install() -> None:
     _handle(_DRAWS, functools.partial(_on_wholes, reads_first=False))
     _handle(_ON_WHOLES, _on_wholes)
     _handle(_VIEWS, _view)
+    _handle("copy_.default", _copy)
+    _handle(_PRODUCTS, _with_plain)
     _handle("t_", _transpose_in_place)
     for name in ("tolist", "numpy", "__format__"):
         _override(name, functools.partial(_call_on_whole, name))
@@ -191,6 +196,38 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
             window = Window(local, functools.partial(write_back, index, copy))
             torch_compat.set_local_tensor(view, window, view)
     return result
+
+
+def _copy(op: Any, args: Any, kwargs: Any) -> Tensor:
+    """Between a DTensor and a whole tensor, as in `load_state_dict`."""
+    target, source = args[:2]
+    if not isinstance(target, DTensor):
+        return op(target, _whole(source), *args[2:], **kwargs)
+    if not isinstance(source, DTensor):
+        source = _part(source.detach().expand(target.shape), target)
+    return _stock(op, (target, source, *args[2:]), kwargs)
+
+
+def _with_plain(op: Any, args: Any, kwargs: Any) -> Tensor:
+    """A parameter that meets a plain tensor is gathered, and the result is plain."""
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    sharded = [x for x in tensors if isinstance(x, DTensor)]
+    has_plain = any(not isinstance(x, DTensor) and x.dim() > 0 for x in tensors)
+    if not has_plain or not all(map(meshes.has_whole_inputs, sharded)):
+        return _stock(op, args, kwargs)
+    for tensor in sharded:
+        if tensor.requires_grad and "_tp_shards_grad" not in vars(tensor):
+            vars(tensor)["_tp_shards_grad"] = True
+            tensor.register_hook(
+                functools.partial(_sharded_grad, tensor.device_mesh, tensor.placements)
+            )
+    return op(*torch_compat.tree_map_only(DTensor, _whole, args), **kwargs)
+
+
+def _sharded_grad(mesh: Any, placements: Any, grad: Tensor) -> Tensor:
+    if isinstance(grad, DTensor):
+        return grad
+    return distribute_tensor(grad, mesh, placements, src_data_rank=None)
 
 
 def _transpose_in_place(op: Any, args: Any, kwargs: Any) -> DTensor:

@@ -26,6 +26,10 @@ def wrap(module: nn.Module, wrapper: Wrapper) -> None:
     vars(module)["_tp_wrappers"] = (*vars(module).get("_tp_wrappers", ()), wrapper)
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    return "_tp_wrappers" in vars(module)
+
+
 def replace_forward(module: nn.Module, forward: Method) -> None:
     """`forward` takes the place of the class's own, inside all wrappers."""
     _move_to_subclass(module)

@@ -36,8 +36,7 @@ CASES = {
     "top-1": TOP_1 | ALLGATHER,
     "top-1, weighing the input": TOP_1 | NO_SHARED | {"moe_apply_probs_on_input": True},
     "top-2, biases": NO_SHARED | {"add_bias_linear": True},
-    "top-3, clamped": SWIGLU
-    | {"moe_router_topk": 3, "activation_func_clamp_value": 0.3, "glu_linear_offset": 1.0},
+    "top-3, clamped": SWIGLU | {"moe_router_topk": 3, "activation_func_clamp_value": 0.3},
     "sigmoid with a bias": SIGMOID | ALLGATHER | {"moe_router_dtype": "fp64"},
     "a capacity limit": {"moe_expert_capacity_factor": 0.6},
     "padded to the limit": {
@@ -46,7 +45,7 @@ CASES = {
     },
     "idle experts": NO_SHARED | {"num_moe_experts": 64},
     "full recompute": FULL | {"hidden_dropout": 0.2},
-    "selective recompute": SELECTIVE | SWIGLU,
+    "selective recompute": SELECTIVE | SWIGLU | {"glu_linear_offset": 1.0},
 }
 TOKENS = torch.randint(64, (4, 16), generator=torch.Generator().manual_seed(0))
 

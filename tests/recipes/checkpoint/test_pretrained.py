@@ -13,7 +13,7 @@ from tp_layers.kernels.runtime.group import group_of
 from tp_layers.models.lm import config as model_config
 from tp_layers.models.lm.huggingface_config import config_from, config_to
 from tp_layers.models.lm.huggingface_weights import weights_to
-from tp_layers.models.lm.weights import BY_VOCABULARY, shards_of
+from tp_layers.models.lm.weights import shards_of, without_padding
 from tp_layers.recipes.checkpoint.saved_model import open_model
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.parallel import start_megatron
@@ -68,9 +68,10 @@ def our_results(saved):
     loss.backward()
     finalize_model_grads([engine.ddp])
     group, grads = group_of(None), {}
-    for name, parameter, sharding, _ in shards_of(engine.model):
+    for name, parameter, sharding, *_ in shards_of(engine.model):
         whole = sharding.gather(parameter.main_grad, group)
-        grads[name] = whole[:VOCABULARY] if name in BY_VOCABULARY else whole
+        grads[name] = without_padding(config, name, whole)
+        assert whole.count_nonzero() == grads[name].count_nonzero()  # the padding stays zero
 
     model = build_model(config, Runtime(sequence_parallel=False), cpu, saved.weights()).eval()
     cache, logits = None, []
@@ -141,6 +142,12 @@ def test_two_kv_heads_on_four_ranks(made):
     check_against_transformers(made, ranks=4)
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_heads_that_do_not_divide(tmp_path, family):
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    check_against_transformers(write_model(tmp_path, family, **heads))
+
+
 @on_ranks(2)
 def test_a_pipeline_stage_counts_its_layers_from_the_models_first():
     from tp_layers.models.lm.build import build_model
@@ -158,13 +165,11 @@ def test_a_model_that_transformers_lacks_is_not_exported_as_another():
         config_to(model_config.ModelConfig("llama", bias=True, qk_norm=True))
 
 
-def test_layouts_that_kv_heads_rule_out(monkeypatch):
+def test_query_groups_are_padded_only_where_megatron_cannot_divide_them(monkeypatch):
     config = model_config.ModelConfig("llama", width=96, heads=12, kv_heads=3)
-    assert config.why_impossible(6, 1) is None
-    assert config.why_impossible(2, 1) == "model.kv_heads (3) must divide by tp (2)"
-    assert config.why_impossible(4, 1) == "tp (4) must divide by model.kv_heads (3)"
+    assert [config.padded_groups(tp) for tp in (1, 2, 3, 4, 6, 9)] == [3, 4, 3, 4, 3, 9]
     monkeypatch.setattr(model_config, "version", lambda name: "0.15.3")
-    assert "need megatron-core 0.16" in config.why_impossible(6, 1)
+    assert config.padded_groups(6) == 6
 
 
 @pytest.mark.parametrize(

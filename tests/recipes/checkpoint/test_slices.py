@@ -70,12 +70,16 @@ def test_any_layout_gets_its_own_elements(folder):
         if name == "embedding.weight":  # with more padding than was saved
             wanted = torch.cat([wanted[:vocabulary], torch.zeros(24 - vocabulary, 2)])
             cut = cut._replace(whole_shape=wanted.shape)
+        if name == "columns":  # as for padded heads
+            wanted = torch.cat([wanted[:, :vocabulary], torch.zeros(5, 18 - vocabulary)], 1)
+            cut = cut._replace(whole_shape=wanted.shape)
+        real = vocabulary if name in ("embedding.weight", "columns") else None
         for group in (rank_of(size, rank) for size in (1, 2, 3) for rank in range(size)):
             own, stored = cut.shard(wanted, group), checkpoint.stored(name)
             ends = sorted({0, 1, own.numel() // 3, own.numel() - 1, own.numel()})
             for start, stop in itertools.combinations(ends, 2):
-                shard, elements = Shard(name, own, cut, group), range(start, stop)
-                got = _own_elements(stored, shard, elements, vocabulary)
+                shard, elements = Shard(name, own, cut, group, real), range(start, stop)
+                got = _own_elements(stored, shard, elements)
                 assert torch.equal(got, own.flatten()[start:stop]), (name, group, elements)
 
 

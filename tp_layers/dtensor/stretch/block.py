@@ -18,6 +18,8 @@ from tp_layers.schedule import choice
 from tp_layers.schedule.choice import Pipelining
 from tp_layers.schedule.shadows import shadowed
 
+_UNSEEN = "its attention has not been seen"
+
 
 class Attention(NamedTuple):
     """What a watched call has shown of a block's attention. Its layers are given by name."""
@@ -41,7 +43,7 @@ class Block:
     def __init__(self, name: str, blocks: Any) -> None:
         self.name = name
         self.blocks = blocks  # its BlockList
-        self.attention: Attention | str = "its attention has not been seen"
+        self.attention: Attention | str = _UNSEEN
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -67,7 +69,8 @@ class Block:
                         shadowed(part, forward=functools.partial(spy, short, part.forward))
                     )
             output = forward()
-        self.attention = _as_seen(name, attention, calls)
+        if self.attention is _UNSEEN or not isinstance(self.attention, str):  # one obstacle stays
+            self.attention = _as_seen(name, attention, calls)
         return output
 
     def trace(self, module: nn.Module, args: Any, kwargs: Any) -> Program:
@@ -149,8 +152,9 @@ class Block:
         leading = layer_of(columns[0]).leading
         shared = SharedInput(input, leading)
         shape = leading or input.shape[:-1]
-        sizes = [len(steps.shard_of(column)) for column in columns]
-        for column, output in zip(columns, qkv.view(*shape, -1).split(sizes, -1), strict=True):
+        sizes = [steps.width_of(column) for column in columns]
+        outputs = qkv.view(*shape, -1).unsafe_split_with_sizes(sizes, -1)
+        for column, output in zip(columns, outputs, strict=True):
             shared.outputs[layer_of(column).projection] = output
         return shared.carrier()
 
@@ -181,6 +185,8 @@ def _as_seen(name: str, attention: nn.Module, calls: list[tuple[str, Any]]) -> A
     *columns, row, _ = names
     if not all(tracing.is_column(getattr(attention, short)) for short in columns):
         return "its attention is not Columns and then one Row"
+    if not all(layer_of(getattr(attention, short)).projection for short in columns):
+        return "its attention has a Column with another input"
     output = calls[-1][1]
     if (output[0] if isinstance(output, tuple) else output) is not calls[-2][1]:
         return "its attention does not end with its Row"

@@ -10,9 +10,10 @@ from torch.distributed.tensor import Replicate
 from tp_layers import functional
 from tp_layers.autograd import Plan, autocast
 from tp_layers.collectives import replicated
-from tp_layers.dtensor import moves, replicas
+from tp_layers.dtensor import linear, replicas
 from tp_layers.dtensor.layer import layer_of
-from tp_layers.dtensor.parameters import local, shard_of
+from tp_layers.dtensor.parameters import local
+from tp_layers.dtensor.shares import chunk
 from tp_layers.dtensor.stretch.tracing import Op, Symbol
 from tp_layers.schedule import dropout, stretch
 from tp_layers.schedule.chunks import Chunks
@@ -20,12 +21,9 @@ from tp_layers.schedule.layer import Linear
 
 
 def columns(modules: Sequence[nn.Linear], like: Tensor, is_sharded: bool) -> Linear:
-    weights = [moves.dealt(shard_of(m), 0, layer_of(m).deal) for m in modules]
-    biases = [shard_of(module, "bias") for module in modules]
-    biases = [
-        b if b is None else moves.dealt(b, 0, layer_of(m).deal)
-        for m, b in zip(modules, biases, strict=True)
-    ]
+    operands = [linear.column_operands(module, layer_of(module).deal) for module in modules]
+    weights = [weight for weight, _ in operands]
+    biases = [bias for _, bias in operands]
     features = sum(module.out_features for module in modules)
     plan = Plan(layer_of(modules[0]).group, is_sharded, features=features)
     return functional.checked_linear(like, weights, biases, plan, is_column=True)
@@ -37,7 +35,17 @@ def row(module: nn.Linear, like: Tensor, is_sharded: bool) -> Linear:
     if bias is not None and is_sharded:
         bias = replicated(bias, group)
     plan = Plan(group, is_sharded, features=module.in_features)
-    return functional.checked_linear(like, [shard_of(module)], [bias], plan, is_column=False)
+    return functional.checked_linear(
+        like, [linear.row_weight(module)], [bias], plan, is_column=False
+    )
+
+
+def width_of(column: nn.Linear) -> int:
+    """Of this rank's output."""
+    layer = layer_of(column)
+    if layer.deal is not None:
+        return layer.deal.received
+    return chunk(column.out_features, layer.group.rank, layer.group.size)[1]
 
 
 def outline(
@@ -47,7 +55,7 @@ def outline(
     features = sum(m.out_features if is_column else m.in_features for m in modules)
     plan = Plan(layer_of(modules[0]).group, is_sharded, features=features)
     with torch.no_grad():
-        weight = shard_of(modules[0])
+        weight = linear.stored_weight(modules[0])
     return Linear((autocast(weight.new_empty(())).expand(weight.shape),), None, plan, is_column)
 
 
@@ -63,8 +71,8 @@ class Stretch:
         self._last_uses: dict[Symbol, object] = {}
 
     def give(self, symbol: Symbol, shard: Tensor) -> None:
-        for values, chunk in zip(self._values, self.chunks.of_shard(shard), strict=True):
-            values[symbol] = chunk
+        for values, rows in zip(self._values, self.chunks.of_shard(shard), strict=True):
+            values[symbol] = rows
 
     def joined(self, symbol: Symbol) -> Tensor:
         """After the run, for a symbol that was kept: its value, in the shape of `like`."""

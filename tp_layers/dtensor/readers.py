@@ -1,0 +1,66 @@
+"""Guessing from a module's code which of its children's parameters it reads for itself.
+
+`F.conv1d(x, self.conv.weight)` never calls `conv`, so `conv` cannot unwrap that DTensor. The code
+is read, and not run, since such a line often serves only decoding, or only a GPU.
+"""
+
+import dis
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+
+from torch import nn
+
+from tp_layers.kernels import torch_compat
+
+_NO_VALUES = ("dtype", "device", "shape", "size", "requires_grad")
+
+
+def may_read(module: nn.Module) -> list[str]:
+    """The children, at any depth, that its code names along with one of their parameters."""
+    names = {name for chain in _chains(type(module)) for name in chain}
+    if isinstance(module, nn.MultiheadAttention):
+        return ["out_proj"]
+    found = []
+    for short, child in module.named_children():
+        if isinstance(child, nn.ParameterList | nn.ParameterDict):
+            found.append(short)
+        elif short in names:
+            inside = child.named_modules(prefix=short)
+            found += [at for at, each in inside if names & set(torch_compat.parameters(each))]
+    return found
+
+
+def reads_weight(parent: nn.Module, short: str) -> bool:
+    """Whether its code takes the values of `self.<short>.weight`."""
+    for chain in _chains(type(parent)):
+        if chain[:2] == (short, "weight") and (len(chain) == 2 or chain[2] not in _NO_VALUES):
+            return True
+    return False
+
+
+@functools.cache
+def _chains(kind: type) -> set[tuple[str, ...]]:
+    """Each `x.a.b.c` in the class's methods, as (a, b, c). Its setting up is left out."""
+    found = set()
+    for base in kind.__mro__:
+        if base.__module__.startswith(("torch.", "transformers.modeling_utils", "peft.")):
+            break
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and "init" not in name and "reset" not in name:
+                found |= set(_chains_in(inspect.unwrap(member).__code__))
+    return found
+
+
+def _chains_in(code: CodeType) -> Iterator[tuple[str, ...]]:
+    chain: list[str] = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(instruction.argval)
+        elif chain and instruction.opname != "EXTENDED_ARG":
+            yield tuple(chain)
+            chain = []
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _chains_in(constant)
