@@ -55,7 +55,6 @@ NAMES = {
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "resolve_process_group": "torch.distributed.distributed_c10d:_resolve_process_group",
     "dtensor_handlers": "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers",
-    "set_implicit_replication": "torch._C:_set_dtensor_allow_implicit_replication",
     "c10d": "torch._C:_distributed_c10d",
     "CUDA_DEVICE_TYPE": "torch._C:_autograd.DeviceType.CUDA",
     "symmetric_memory": "torch.distributed._symmetric_memory",  # defines torch.ops.symm_mem

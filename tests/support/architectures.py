@@ -46,6 +46,8 @@ SIZES = {
     r"\w*(dropout|pdrop|layerdrop|jitter_noise|drop_path)(_prob|_rate|_p)?|\w*dropout_prob": 0.0,
 }
 LAYERS = "num_hidden_layers", "n_layer", "n_layers", "num_layers"
+# Some configs have no default for these.
+NEEDED = "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts"
 # What those patterns leave inconsistent, or leave out of a model.
 SETTINGS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -54,6 +56,13 @@ SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
     "falcon_mamba": {"intermediate_size": 64},
     "mamba": {"intermediate_size": 64},
+    "deepseek_v2": {"n_group": 1, "topk_group": 1},
+    "dots1": {"n_shared_experts": 1},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "zamba": {"attention_hidden_size": 64, "attention_head_dim": 16, "attn_layer_period": 2},
+    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 16},
+    "zaya": {"num_experts_per_tok": 1},
     "xlnet": {"d_head": 8},
     "xmod": {"default_language": "en_XX"},
 }
@@ -82,13 +91,14 @@ def shrunk(config, **settings):
     small = {}
     for name, value in fields.items():
         size = next((n for pattern, n in SIZES.items() if re.fullmatch(pattern, name)), None)
+        is_positive = type(value) in (int, float) and value > 0
         if isinstance(value, transformers.PreTrainedConfig):
             small[name] = shrunk(value)
         elif name in LAYERS and value:
             small[name] = 4
         elif isinstance(value, list | tuple) and layers and len(value) == layers:
             small[name] = [size] * 4 if size is not None else _four_of(value)
-        elif size is not None and type(value) in (int, float) and value > 0:
+        elif size is not None and (is_positive or name in NEEDED):
             small[name] = size
         elif name.endswith(("token_id", "token_index")) and type(value) is int and value > 95:
             small[name] = 95 - len(small) % 20

@@ -44,7 +44,7 @@ def analyse(
         decisions = _decide(root, plan, ranks)
     leaves = lora.expanded(root, decisions.styles)
     plans.check_styles(root, leaves, ranks, decisions.known)
-    if (tie := plans.broken_tie(root, decisions.styles)) is not None:
+    if (tie := plans.broken_tie(root, decisions)) is not None:
         raise refusal(tie[1], f"it is tied to {tie[0]}, which the plan shards another way")
     return ShardingPlan.of(root, decisions, ranks, sequence_parallel, compress)
 
@@ -86,7 +86,7 @@ def _decide(model: nn.Module, plan: Mapping[str, Any] | None, ranks: int) -> Dec
         if is_rehearsed:
             with undisturbed():
                 _refine(decisions, Search(model, ranks))
-        plans.add_ties(model, decisions.styles)
+        plans.add_ties(model, decisions, ranks)
         plans.add_head_norms(model, decisions.styles, decisions.known)
         for name in decisions.latent:
             if name not in decisions.styles:

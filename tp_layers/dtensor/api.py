@@ -15,8 +15,7 @@ from tp_layers.dtensor.analysis import analyse, check_mesh
 from tp_layers.dtensor.apply import apply
 from tp_layers.dtensor.sharding_plan import ShardingPlan
 from tp_layers.dtensor.trainers import hooks
-from tp_layers.groups import group_of
-from tp_layers.kernels.errors import warn_once
+from tp_layers.kernels.errors import RankMismatchError, warn_once
 from tp_layers.kernels.log import say_once
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -44,10 +43,7 @@ def parallelize(
     """
     mesh = _checked_mesh(mesh)
     plan = analyse(model, mesh, plan, sequence_parallel=sequence_parallel, compress=compress)
-    if mesh.size() > 1:
-        checksum = zlib.crc32(f"{plan.layout} {plan.regions} {plan.entries}".encode())
-        wire = group_of(mesh).communicator.wire
-        wire.compare("sharding a model", f"{plan.summary}, by the plan {checksum:08x}")
+    _check_agreement(plan, mesh)
 
     # Nothing has changed so far, so a refused model is still whole.
     apply(huggingface.without_peft(model), plan, mesh)
@@ -57,6 +53,18 @@ def parallelize(
         if obstacle is not None and plan.sequence_parallel and plan.ranks > 1:
             warn_once(f"{name} runs without sequence parallelism: {obstacle}")
     return model
+
+
+def _check_agreement(plan: ShardingPlan, mesh: DeviceMesh) -> None:
+    own = plan.summary, zlib.crc32(f"{plan.layout} {plan.regions} {plan.entries}".encode())
+    everyones = [own] * mesh.size()
+    dist.all_gather_object(everyones, own, mesh.get_group())
+    for rank, other in enumerate(everyones):
+        if other != everyones[0]:
+            raise RankMismatchError(
+                f"ranks 0 and {rank} would shard different models, or by different plans: "
+                f"{everyones[0][0]}; {other[0]}"
+            )
 
 
 def _checked_mesh(mesh: DeviceMesh | None) -> DeviceMesh:

@@ -121,12 +121,12 @@ class _Sharder:
         shorts = [short for short, _ in module.named_parameters(recurse=False)]
         if not shorts:
             return
-        unit = self.plan.unit_around(name)
+        unit = self.plan.unit_of(name)
         calls = self.calls
         sees_tokens = self.plan.sees_tokens(name)
 
         def has_own_heads() -> bool:
-            return not calls.is_gathered(unit)
+            return unit is not None and not calls.is_gathered(unit)
 
         def has_own_tokens() -> bool:
             return sees_tokens and region is not None and region.leading is not None
@@ -151,7 +151,7 @@ class _Sharder:
 
     def _tell_local_heads(self, name: str, module: nn.Module) -> None:
         local_heads = self.plan.local_heads[name]
-        unit = self.plan.unit_around(name)
+        unit = self.plan.unit_of(name)
         calls = self.calls
         rank = self.group.rank
 

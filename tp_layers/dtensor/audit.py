@@ -238,7 +238,14 @@ class _Audit(TorchFunctionMode):
         operands = _tensors(args[:1] if name in rules.FIRST_ONLY else [*args, *kwargs.values()])
         marked = [(x, found[0]) for x in operands if (found := self.find(x))]
         if not marked or name.startswith("new_"):
-            return func(*args, **kwargs)
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:
+                if "mixed torch.Tensor and DTensor" not in str(error):
+                    raise
+                problem = f"`{name}` computes with another module's parameter"
+                cure = "call that module, or take the parameter's `.full_tensor()`"
+                raise refusal(self.names[-1], f"{problem}; {cure}") from error
         x, layout = min(marked, key=lambda pair: _precedence(pair[1]))
         try:
             result = func(*args, **kwargs)

@@ -33,6 +33,7 @@ class Entries:
         self.device_type = mesh.device_type
         self.auditor = auditor
         self.adopt = adopt
+        self.attentions: dict[str, str | None] = {}  # that each model had when it was analysed
         self.coupled = coupled  # they hand each other their heads, so all are gathered or none
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -53,6 +54,7 @@ class Entries:
                 arguments[names[index] if index < len(names) else f"argument {index}"] = value
             return self._call(module, name, arguments, lambda: inner(module, *args, **kwargs))
 
+        self.attentions[name] = _attention_of(model)
         vars(model)["_tp_entries"] = self, name
         wrap(model, forward)
 
@@ -73,11 +75,12 @@ class Entries:
     def _call(
         self, model: nn.Module, name: str, arguments: dict[str, Any], forward: Callable[[], Any]
     ) -> Any:
-        wants_attentions = is_requested("output_attentions", model, arguments)
-        found = Findings(*_survey(model, wants_attentions))
+        gathers_all = is_requested("output_attentions", model, arguments)
+        gathers_all = gathers_all or _attention_of(model) not in (None, self.attentions[name])
+        found = Findings(*_survey(model, gathers_all))
         if found.has_newcomers:
             self.adopt(model, name)
-            found = Findings(*_survey(model, wants_attentions))
+            found = Findings(*_survey(model, gathers_all))
         gathered = (self.coupled or found.gathered) if len(found.gathered) > 0 else ()
         mode = found.whole_tokens, gathered, found.whole_logits
         call = Call(*mode)
@@ -94,6 +97,13 @@ class Entries:
             compared[batches.SEED] = randomness.start_call(self.group.rank, device)
         is_first = not torch.compiler.is_compiling() and not self.auditor.passed
         batches.check(compared, self.auditor.head_sizes, device, self.group, is_first)
+
+
+def _attention_of(model: nn.Module) -> str | None:
+    """The name of an attention function that the program has registered with transformers."""
+    name = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    is_stock = name is None or name.startswith(("eager", "sdpa", "flash", "flex", "paged"))
+    return None if is_stock else name
 
 
 def outermost_entry(model: nn.Module) -> tuple[nn.Module, Entries, str] | None:

@@ -161,13 +161,20 @@ def head_size(module: nn.Module) -> int | None:
     return next((size for size in sizes if isinstance(size, int)), None)
 
 
-def add_ties(model: nn.Module, styles: Styles) -> None:
-    """Plans leave out the other half of a tied embedding."""
+def add_ties(model: nn.Module, decisions: Decisions, ranks: int) -> None:
+    """Plans leave out the other half of a tied embedding, and other names for a head's bias."""
+    styles = decisions.styles
     for names in _users(model):
-        if any(sharded_dim(model, name, styles) == 0 for name in names):
-            for owner in {_layer_with(name) for name in names} - set(styles):
-                is_table = isinstance(dense.base_of(model.get_submodule(owner)), nn.Embedding)
-                styles[owner] = NAMED["embedding_rowwise" if is_table else "colwise_gather_output"]
+        if not any(sharded_dim(model, name, styles, decisions.cuts) == 0 for name in names):
+            continue
+        for name in names:
+            module = dense.base_of(model.get_submodule(_layer_with(name)))
+            if isinstance(module, nn.Embedding):
+                styles.setdefault(_layer_with(name), NAMED["embedding_rowwise"])
+            elif dense.is_linear(module):
+                styles.setdefault(_layer_with(name), NAMED["colwise_gather_output"])
+            elif _layer_with(name) not in styles:
+                decisions.cuts[name] = Cut(0, of_blocks([len(model.get_parameter(name))], ranks))
 
 
 def add_head_norms(model: nn.Module, styles: Styles, known: Container[str] = ()) -> None:
@@ -208,8 +215,11 @@ def _layer_with(parameter: str) -> str:
     return parent_of(parameter).removesuffix(".base_layer")
 
 
-def sharded_dim(model: nn.Module, parameter: str, styles: Styles) -> int | None:
-    """The dimension by which its module's style will shard a parameter."""
+def sharded_dim(
+    model: nn.Module, parameter: str, styles: Styles, cuts: Mapping[str, Cut]
+) -> int | None:
+    if parameter in cuts:
+        return cuts[parameter].dim
     style = styles.get(parent_of(parameter)) or styles.get(_layer_with(parameter))
     if style is None or isinstance(style, str):
         return None
@@ -221,12 +231,13 @@ def sharded_dim(model: nn.Module, parameter: str, styles: Styles) -> int | None:
     return int(is_row(style) != dense.is_transposed(module))
 
 
-def broken_tie(model: nn.Module, styles: Styles) -> tuple[str, str] | None:
-    """Two names of one parameter, which the styles would shard in two ways."""
-    for first, *others in _users(model):
-        for other in others:
-            if sharded_dim(model, first, styles) != sharded_dim(model, other, styles):
-                return first, other
+def broken_tie(model: nn.Module, decisions: Decisions) -> tuple[str, str] | None:
+    """Two names of one parameter, which would shard it in two ways."""
+    for names in _users(model):
+        dims = [sharded_dim(model, name, decisions.styles, decisions.cuts) for name in names]
+        for name, dim in zip(names, dims, strict=True):
+            if dim != dims[0]:
+                return names[0], name
     return None
 
 

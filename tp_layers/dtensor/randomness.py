@@ -16,13 +16,17 @@ _RANK_STEP = 0x9E3779B97F4B  # odd, so ranks differ in the low 32 bits, which ar
 
 
 def has_dropout(model: nn.Module) -> bool:
-    """As a module, or as an attribute like transformers' `attention_dropout` or `jitter_noise`."""
-    return any(
-        isinstance(value, float) and value > 0
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if "drop" in name or "jitter" in name or "drop" in type(module).__name__.lower()
-    )
+    return any(map(rates_of, model.modules()))
+
+
+def rates_of(owner: object) -> list[str]:
+    """A dropout module's rate, or attributes like `attention_dropout` and `jitter_noise`."""
+    is_dropout = "drop" in type(owner).__name__.lower()
+    return [
+        name
+        for name, value in vars(owner).items()
+        if (is_dropout or "drop" in name or "jitter" in name) and isinstance(value, float) and value
+    ]
 
 
 @torch.compiler.disable

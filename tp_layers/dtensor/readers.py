@@ -18,13 +18,15 @@ _NO_VALUES = ("dtype", "device", "shape", "size", "requires_grad")
 
 
 def may_read(module: nn.Module) -> list[str]:
-    """The children, at any depth, that its code names along with one of their parameters."""
-    names = {name for chain in _chains(type(module)) for name in chain}
+    """The children that its code hands on, and those at any depth whose parameters it names."""
     if isinstance(module, nn.MultiheadAttention):
         return ["out_proj"]
+    chains = _chains(type(module))
+    names = {name for chain in chains for name in chain}
     found = []
     for short, child in module.named_children():
-        if isinstance(child, nn.ParameterList | nn.ParameterDict):
+        is_handed_on = (short,) in chains and not torch_compat.children(child)
+        if is_handed_on or isinstance(child, nn.ParameterList | nn.ParameterDict):
             found.append(short)
         elif short in names:
             inside = child.named_modules(prefix=short)
@@ -34,6 +36,8 @@ def may_read(module: nn.Module) -> list[str]:
 
 def reads_weight(parent: nn.Module, short: str) -> bool:
     """Whether its code takes the values of `self.<short>.weight`."""
+    if isinstance(parent, nn.MultiheadAttention):
+        return True
     for chain in _chains(type(parent)):
         if chain[:2] == (short, "weight") and (len(chain) == 2 or chain[2] not in _NO_VALUES):
             return True
@@ -42,7 +46,10 @@ def reads_weight(parent: nn.Module, short: str) -> bool:
 
 @functools.cache
 def _chains(kind: type) -> set[tuple[str, ...]]:
-    """Each `x.a.b.c` in the class's methods, as (a, b, c). Its setting up is left out."""
+    """Each `x.a.b.c` in the class's methods, as (a, b, c), and `x.a()` as (a, "()").
+
+    Its setting up is left out.
+    """
     found = set()
     for base in kind.__mro__:
         if base.__module__.startswith(("torch.", "transformers.modeling_utils", "peft.")):
@@ -58,6 +65,8 @@ def _chains_in(code: CodeType) -> Iterator[tuple[str, ...]]:
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chain.append(instruction.argval)
+            is_called = instruction.opname == "LOAD_METHOD" or "NULL" in instruction.argrepr
+            chain += ["()"] * is_called
         elif chain and instruction.opname != "EXTENDED_ARG":
             yield tuple(chain)
             chain = []

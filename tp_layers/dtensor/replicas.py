@@ -56,7 +56,7 @@ def replicate(
             dim = dims[name]
             shard = local(parameter, Shard(dim))
             if has_own_heads():
-                return audit.mark(moves.dealt(shard, dim, deals[name]), Kind.SUMMED)
+                return audit.mark(moves.dealt(shard, dim, deals[name]), Kind.PROVEN)
             whole = moves.gather_features(shard.movedim(dim, -1), group, parameter.shape[dim])
             return whole.movedim(-1, dim)
         if not (has_own_heads() if name in cuts else sees_shards()):

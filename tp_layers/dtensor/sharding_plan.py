@@ -119,6 +119,10 @@ class ShardingPlan:
             return name
         return next((at for at in structure.ancestors(name) if at in self.units), None)
 
+    def unit_of(self, name: str) -> str | None:
+        """For what a module does inside: a block, too, may be a unit."""
+        return name if name in self.units else self.unit_around(name)
+
     def planned_around(self, name: str) -> str | None:
         """The module with a style that is this one, or that holds it as peft's layers do."""
         return next((at for at in [name, *structure.ancestors(name)] if at in self.styles), None)
@@ -180,9 +184,8 @@ def _entries(model: nn.Module, leaves: Styles, decisions: Decisions, ranks: int)
         owner = parent_of(name)
         style = leaves.get(owner)
         note = decisions.notes.get(owner.removesuffix(".base_layer"), "")
-        dim = plans.sharded_dim(model, name, leaves)
-        if (cut := decisions.cuts.get(name)) is not None:
-            dim = cut.dim
+        dim = plans.sharded_dim(model, name, leaves, decisions.cuts)
+        if name in decisions.cuts:
             label = ON_HEADS if dim is None else f"sharded by dimension {dim}"
         elif style is not None:
             label = style if isinstance(style, str) else style.label(model.get_submodule(owner))

@@ -4,13 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
-
 _ABSENT = object()
 
 
 @contextlib.contextmanager
-def shadowed(module: nn.Module, **attributes: Any) -> Iterator[None]:
+def shadowed(module: object, **attributes: Any) -> Iterator[None]:
     """The instance's attributes hide its methods and its children, and leave both as they are."""
     own = vars(module)
     before = {name: own.get(name, _ABSENT) for name in attributes}

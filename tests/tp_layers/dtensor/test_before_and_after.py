@@ -50,11 +50,12 @@ def test_a_loaded_model_survives_train_eval_and_other_kernels(tmp_path):
 @pytest.mark.parametrize("steps_before", [0, 1])
 @on_ranks(2)
 def test_an_optimizer_and_a_list_of_parameters_from_before(steps_before):
-    for kind in (torch.optim.AdamW, torch.optim.Adagrad):
+    for kind in (torch.optim.AdamW, torch.optim.Adagrad, torch.optim.Adafactor):
         models = [decoder(tie_word_embeddings=True) for _ in range(2)]
         for model in models:
             parameters = list(model.parameters())
-            optimizer = kind(parameters, lr=0.01, eps=1e-3)
+            eps = (1e-3, 1e-3) if kind is torch.optim.Adafactor else 1e-3
+            optimizer = kind(parameters, lr=0.01, eps=eps)
             model.lm_head.weight.register_hook(lambda grad: 3 * grad)
             model.lm_head.weight.no_decay = True
             for seed in range(3):
@@ -63,10 +64,6 @@ def test_an_optimizer_and_a_list_of_parameters_from_before(steps_before):
                 step(model, optimizer, parameters, seed)
         torch.testing.assert_close(*map(weights, models), **CLOSE)
         assert model.lm_head.weight.no_decay and len(optimizer.state) == len(parameters)
-    model = decoder()
-    step(model, optimizer := torch.optim.Adafactor(model.parameters()), [], 0)
-    with pytest.raises(ValueError, match=r"Adafactor took steps .* Build the optimizer after"):
-        step(parallelize(model), optimizer, [], 1)
 
 
 def new_head(model):

@@ -128,18 +128,11 @@ def test_ranks_start_from_the_first_ones_weights_and_seed():
     assert shard.untyped_storage().nbytes() <= 19 * 24 * 4
 
 
-@pytest.mark.parametrize(
-    "family, options, message",
-    [
-        ("llama", {"num_key_value_heads": 1}, "layers.0.self_attn.k_proj: its 1 heads do not"),
-        ("cohere", {"use_qk_norm": True}, "layers.0.self_attn.q_norm: its weights span all heads"),
-        ("opt", {"ffn_dim": 8, "word_embed_proj_dim": 24}, "OPTForCausalLM: it has no `tp_plan`"),
-    ],
-)
 @on_ranks(2)
-def test_a_refused_model_stays_whole(family, options, message):
-    model = decoder(family, **options)
-    with pytest.raises(ValueError, match=message):
-        parallelize(model)
+def test_a_refused_model_stays_whole():
+    model = decoder("olmo2")
+    plan = {"model.layers.*.self_attn.[qkv]_proj": "colwise", "*.*.*.*.o_proj": "rowwise"}
+    with pytest.raises(ValueError, match=r"layers.0.self_attn.q_norm: its weights span all heads"):
+        parallelize(model, plan=plan)
     assert not any(isinstance(parameter, DTensor) for parameter in model.parameters())
     assert model(**batch()).loss.isfinite()

@@ -25,6 +25,9 @@ KNOWN = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {},
+    "phi3": {},
+    "mistral": {"num_attention_heads": 9, "num_key_value_heads": 3},
+    "gemma": {"num_key_value_heads": 1},
     "gemma2": {},
     "gemma3_text": {},
     "glm4": {"partial_rotary_factor": 1.0},
@@ -63,7 +66,10 @@ def test_without_sequence_parallelism_the_all_reduces_are_pipelined(family):
 
 @pytest.mark.parametrize(
     ("family", "reason"),
-    [("cohere", "not pipelined: its MLP does not take"), ("phi3", "takes or returns all features")],
+    [
+        ("cohere", "not pipelined: its MLP does not take"),
+        ("olmo2", "takes or returns all features"),
+    ],
 )
 @on_ranks(2)
 def test_an_unknown_block_defers_its_weight_gradients_and_says_so(family, reason):
@@ -76,7 +82,7 @@ def test_an_unknown_block_defers_its_weight_gradients_and_says_so(family, reason
         assert later_step(*twins(decoder(family)), batch()) == []
     assert deferred.called
     if dist.get_rank() == 0:
-        (said,) = log._said
+        (said,) = (line for line in log._said if line.startswith("across layers"))
         assert reason in said and "deferred weight gradients, early re-gathers" in said
 
 

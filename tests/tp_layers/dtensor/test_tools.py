@@ -217,8 +217,8 @@ def test_lora(family, tmp_path):
 def test_adapters_that_would_be_wrong_are_refused():
     with pytest.raises(ValueError, match=r"layers.0.self_attn.q_proj: .* only plain LoRA"):
         parallelize(with_lora(decoder(), use_dora=True))
-    with pytest.raises(ValueError, match=r"q_proj.lora_A.* call `get_peft_model` first"):
-        with_lora(parallelize(decoder()))(**batch())
+    with pytest.raises(ValueError, match=r"layers.0.self_attn.q_proj: .* only plain LoRA"):
+        with_lora(parallelize(decoder()), target_modules=["q_proj"], use_dora=True)(**batch())
 
 
 @on_ranks(2)

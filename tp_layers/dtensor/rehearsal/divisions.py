@@ -44,7 +44,7 @@ def divisions(recording: Recording, unit: Unit, ranks: int) -> list[Division]:
     """The one that changes least comes first."""
     block = recording.block_of(unit.row)
     features = dense.in_features(recording.linears[unit.row])
-    holders = {name: recording.modules[name] for name in unit.holders(recording)}
+    holders = {name: recording.modules[name] for name in unit.holders}
     heads, group = _count_heads(list(holders.values()), features)
     if heads:
         own_heads = _deal_heads(heads, group, ranks)
@@ -63,7 +63,7 @@ def divisions(recording: Recording, unit: Unit, ranks: int) -> list[Division]:
         widths = {dense.out_features(recording.linears[n]): shares[n] for n in unit.columns}
         widths[features] = shares[unit.row]
         sizes = _Sizes(heads, size, group, own_heads, widths)
-        told = {n: sizes.tell(m, recording.arguments[n]) for n, m in holders.items()}
+        told = {n: sizes.tell(m, recording.arguments.get(n, {})) for n, m in holders.items()}
         options = [_without(told, **fields) for fields in _LEAST_FIRST]
         if all(count >= group for _, count in own_heads):  # then no size has to change
             options.insert(0, {})

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tp_layers.dtensor import dense
+from tp_layers.dtensor import dense, randomness
 from tp_layers.dtensor.lazy_sum import READS_NO_VALUE
 from tp_layers.dtensor.plan import child_of
 from tp_layers.kernels import torch_compat
@@ -67,7 +67,7 @@ class Hollow(Tensor):
                     return Hollow.of(_on_meta(meta), token, hollows[0].on_use)
                 for hollow in hollows:
                     hollow.on_use()
-                means = sum(x.float().sum() / max(1, x.numel()) for x in real if x.requires_grad)
+                means = sum(x.float().sum() / max(1, x.numel()) for x in real)
                 return (noise("", meta.shape) + token + means).to(meta.dtype)
 
             return torch_compat.tree_map_only(Tensor, result, function(*args, **kwargs))
@@ -92,10 +92,11 @@ def hollow_copy(model: nn.Module, on_use: Callable[[str], None]) -> nn.Module:
             elif key == "chunk_size" and isinstance(value, int):
                 value = min(value, 8)  # Mamba pads to a whole chunk, at a cost of gigabytes
             vars(twin)[key] = value
+        _without_dropout(twin)
         vars(twin).pop("forward", None)
         nn.Module.__init__(twin)  # new tables of parameters, children and hooks
         torch_compat.forget_compiled(twin)
-        twin.training = False
+        vars(twin).update(gradient_checkpointing=False, activation_checkpointing=False)
         for short, parameter in torch_compat.parameters(module).items():
             full = child_of(name, short)
             torch_compat.parameters(twin)[short] = _parameter(full, module, parameter, on_use)
@@ -109,7 +110,14 @@ def hollow_copy(model: nn.Module, on_use: Callable[[str], None]) -> nn.Module:
     return twin_of(model, "")
 
 
+def _without_dropout(owner: Any) -> None:
+    for name in randomness.rates_of(owner):
+        vars(owner)[name] = 0.0
+
+
 def _on_cpu(config: Any) -> Any:
+    if hasattr(config, "__dict__"):
+        _without_dropout(config)
     attention = getattr(config, "_attn_implementation", None) or ""
     if any(word in attention for word in _NEEDS_AN_ACCELERATOR):
         config._attn_implementation = "eager"

@@ -34,6 +34,9 @@ class Scene(NamedTuple):
 
     name: str
     arguments: dict[str, Any]
+    is_training: bool
+    calls_before: dict[str, int]  # of each layer, in the scenes before this one
+    outputs: list[Tensor]
 
 
 class Recording:
@@ -54,7 +57,6 @@ class Recording:
         self.leaves: dict[str, Tensor] = {}  # of the parameters, and of each layer's first call
         self.sources: dict[str, set[str]] = defaultdict(set)  # of layers, blocks and OUTPUT
         self.arguments: dict[str, dict[str, Any]] = {}  # of each layer's ancestors' first call
-        self.outputs: dict[str, list[Tensor]] = {}  # of each scene
         self._reached: dict[Any, frozenset[str]] = {}  # by autograd's node
         for name, parameter in self.twin.named_parameters():
             self._add_leaf(name, parameter.token if isinstance(parameter, Hollow) else parameter)
@@ -73,7 +75,7 @@ class Recording:
         return noise(f"{name} {call}", (*leading, dense.out_features(self.linears[name])))
 
     @contextlib.contextmanager
-    def playing(self, forwards: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    def playing(self, forwards: dict[str, Callable[..., Any]], is_training: bool) -> Iterator[None]:
         """These modules have other forwards. If one raises, `running` still says where."""
 
         def forward(name: str, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +89,7 @@ class Recording:
         with contextlib.ExitStack() as stack:
             for name, module in self.modules.items():
                 tracked = functools.partial(forward, name, forwards.get(name, module.forward))
-                stack.enter_context(shadowed(module, forward=tracked))
+                stack.enter_context(shadowed(module, forward=tracked, training=is_training))
             yield
 
     def _kind_of(self, block: str) -> int:
@@ -125,17 +127,20 @@ class Recording:
         heads.add(vars(config).get("num_attention_heads", 0))
         leading = sizes_unlike({count for count in heads if isinstance(count, int)})
         if (arguments := _text_arguments(self.twin, leading)) is not None:
-            self._record(Scene("", arguments))
+            # Training may add paths for gradients, and a cache may count heads.
+            self._record("", arguments, is_training=True)
+            cached = {name: True if name == "use_cache" else x for name, x in arguments.items()}
+            self._record("", cached, is_training=False)
         failed = set()
         for block, kind in self.kinds.items():
             if block not in self.sources and kind not in failed:
                 first = next(m for n, m in self.linears.items() if n.startswith(f"{block}."))
                 x = noise(block, (*leading, dense.in_features(first))).requires_grad_()
                 self._add_leaf(_INPUT, x)
-                if not self._record(Scene(block, _block_arguments(self.modules[block], x))):
+                if not self._record(block, _block_arguments(self.modules[block], x), True):
                     failed.add(kind)
 
-    def _record(self, scene: Scene) -> bool:
+    def _record(self, where: str, arguments: dict[str, Any], is_training: bool) -> bool:
         parents = {at for name in self.linears for at in ancestors(name)}
         forwards: dict[str, Any] = {name: functools.partial(self._parent, name) for name in parents}
         forwards |= {name: functools.partial(self._linear, name) for name in self.linears}
@@ -143,11 +148,13 @@ class Recording:
         known = {name: len(calls) for name, calls in self.inputs.items()}
         known_sources = set(self.sources)
         try:
-            with self.playing(forwards):
-                output = self.modules[scene.name](**copied(scene.arguments))
+            with self.playing(forwards, is_training):
+                output = self.modules[where](**copied(arguments))
         except Exception as error:  # any code may run here, on input that it was not written for
-            if not scene.name:
-                self.failure = f"a rehearsal failed in {self.running[-1:]}: {brief(error)}"
+            if not where:
+                self.failure = (
+                    f"a rehearsal failed in {self.running[-1] or 'the model'}: {brief(error)}"
+                )
             self.inputs = defaultdict(list, {n: self.inputs[n][:k] for n, k in known.items()})
             self.sources = defaultdict(set, {name: self.sources[name] for name in known_sources})
             self.leaves = {
@@ -156,9 +163,8 @@ class Recording:
                 if name not in self.modules or name in known
             }
             return False
-        self.scenes.append(scene)
-        self.outputs[scene.name] = main_outputs(output)
-        for tensor in self.outputs[scene.name]:
+        self.scenes.append(Scene(where, arguments, is_training, known, main_outputs(output)))
+        for tensor in main_outputs(output):
             self.sources[OUTPUT] |= self._sources_of(tensor)
         return True
 
@@ -191,7 +197,7 @@ class Recording:
 
     def _new_leaf(self, name: str, inputs: list[Tensor], output: Tensor) -> Tensor:
         self.inputs[name].append(inputs[0])
-        for tensor in inputs:
+        for tensor in inputs if torch.is_grad_enabled() else ():
             self.sources[name] |= self._sources_of(tensor)
         self._add_leaf(name, output.requires_grad_())
         return output.clone()  # which may be changed in place

@@ -8,7 +8,6 @@ run as a real first call is watched.
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,27 +37,29 @@ _TOLERANCE = 1e-5  # of a tensor's largest value
 class Replay:
     """After an exception, the recording's `running` says where it came from."""
 
-    def __init__(self, recording: Recording, plan: ShardingPlan, rank: int) -> None:
+    def __init__(self, recording: Recording, scene: Scene, plan: ShardingPlan, rank: int) -> None:
+        self.scene = scene
         self.recording = recording
         self.plan = plan
         self.rank = rank
-        self.calls: Counter[str] = Counter()
+        self.calls: Counter[str] = Counter()  # of each linear layer
         self.is_audit = False
         self.region: str | None = None  # the last that was entered
         self.leading: tuple[int, ...] | None = None  # while the tokens are sharded
 
-    def compare(self, scene: Scene) -> None:
-        with torch.no_grad(), self.recording.playing(self._forwards(scene)):
+    def compare(self) -> None:
+        scene = self.scene
+        with torch.no_grad(), self._playing():
             output = self.recording.modules[scene.name](**copied(scene.arguments))
-        recorded = self.recording.outputs[scene.name]
-        for got, wanted in zip(main_outputs(output), recorded, strict=True):
+        for got, wanted in zip(main_outputs(output), scene.outputs, strict=True):
             _compare(got, wanted)
 
-    def watch(self, scene: Scene) -> None:
+    def watch(self) -> None:
+        scene = self.scene
         self.is_audit = True
         module = self.recording.modules[scene.name]
         arguments = copied(scene.arguments)
-        shards_loss = not scene.name and self.plan.sharded_head is not None
+        shards_loss = self.sharded_head is not None
         if shards_loss:
             arguments["labels"] = arguments["input_ids"]
 
@@ -68,10 +69,15 @@ class Replay:
             with shadowed(module, _loss_function=lambda *_, **__: torch.zeros(())):
                 return module(**arguments)[0]
 
-        with keeping_nothing(), self.recording.playing(self._forwards(scene)):
+        with keeping_nothing(), self._playing():
             audit.Auditor(None, Calls(True), self.plan.head_sizes).run(module, {}, None, call)
 
-    def _forwards(self, scene: Scene) -> dict[str, Callable[..., Any]]:
+    @property
+    def sharded_head(self) -> str | None:
+        is_loss = self.is_audit and self.scene.is_training and not self.scene.name
+        return self.plan.sharded_head if is_loss else None
+
+    def _playing(self) -> Any:
         forwards = {}
         for name, module in self.recording.modules.items():
             forward: Any = functools.partial(type(module).forward, module)
@@ -84,14 +90,14 @@ class Replay:
             if name in self.plan.local_heads:
                 forward = functools.partial(self._with_local_heads, name, forward)
             if self.is_audit:
-                forward = self._with_tokens(name, forward, scene)
+                forward = self._with_tokens(name, forward)
             forwards[name] = forward
-        return forwards
+        return self.recording.playing(forwards, self.scene.is_training)
 
     def _spans(self, name: str) -> tuple[Span, ...] | None:
         """This rank's part of a Column's output or of a Row's input. None: all."""
         style: Any = self.plan.styles.get(name)
-        is_sharded = self.is_audit and name == self.plan.sharded_head
+        is_sharded = name == self.sharded_head
         if not (is_column(style) or is_row(style)) or (style.whole_features and not is_sharded):
             return None
         return style.shares_of(self.recording.linears[name], self.plan.ranks)[self.rank]
@@ -111,7 +117,7 @@ class Replay:
     def _stub(self, name: str, input: Tensor) -> Tensor:
         style: Any = self.plan.styles.get(name)
         spans = self._spans(name)
-        call = self.calls[name]
+        call = self.scene.calls_before.get(name, 0) + self.calls[name]
         self.calls[name] += 1
         if not self.is_audit:
             wanted = self.recording.inputs[name][call]
@@ -140,14 +146,18 @@ class Replay:
     def _with_parameters(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         module = self.recording.modules[name]
         values = {}
+        in_unit = self.plan.unit_of(name) is not None
         for short, parameter in torch_compat.parameters(module).items():
-            cut = self.plan.cuts.get(child_of(name, short))
+            cut = self.plan.cuts.get(child_of(name, short)) if in_unit else None
             sees_tokens = self.leading is not None and self.plan.sees_tokens(name)
             if parameter is None or isinstance(parameter, Hollow) or not (cut or sees_tokens):
                 continue
             if cut and cut.dim is not None:
-                parameter = take(parameter, cut.dim, cut.shares[self.rank])
-            values[short] = audit.mark(parameter.clone(), Kind.SUMMED)
+                values[short] = audit.mark(
+                    take(parameter, cut.dim, cut.shares[self.rank]), Kind.PROVEN
+                )
+            else:
+                values[short] = audit.mark(parameter.clone(), Kind.SUMMED)
         with shadowed(module, **values):
             return forward(*args, **kwargs)
 
@@ -158,13 +168,13 @@ class Replay:
         module = self.recording.modules[name]
         return self.plan.local_heads[name].run(self.rank, unbound, module, args, kwargs)
 
-    def _with_tokens(self, name: str, forward: Any, scene: Scene) -> Any:
+    def _with_tokens(self, name: str, forward: Any) -> Any:
         """What sequence parallelism does at the borders of a region, and of the modules in it."""
         module = self.recording.modules[name]
         is_block = parent_of(name) in self.plan.regions and bool(name)
         siblings = list(self.recording.modules[parent_of(name)].children()) if is_block else []
-        opens = is_block and (name == scene.name or module is siblings[0])
-        closes = is_block and (name == scene.name or module is siblings[-1])
+        opens = is_block and (name == self.scene.name or module is siblings[0])
+        closes = is_block and (name == self.scene.name or module is siblings[-1])
         has_experts = is_experts(self.plan.styles.get(child_of(name, "experts")))
         if not (opens or closes or has_experts or name in self.plan.parents):
             return forward

@@ -17,7 +17,7 @@ from tp_layers.dtensor.styles import why_not_linear
 
 def add_rest(model: Any, recording: Recording, ranks: int, decisions: Decisions) -> None:
     decisions.styles |= _from_own_plan(model, recording, ranks)
-    decisions.obstacles |= _irregular_lists(recording)
+    decisions.obstacles |= _irregular_lists(model, recording)
     names = {module: name for name, module in model.named_modules()}
     for module, name in names.items():
         if experts.is_experts(module):
@@ -71,13 +71,13 @@ def _from_own_plan(model: Any, recording: Recording, ranks: int) -> Styles:
     return found
 
 
-def _irregular_lists(recording: Recording) -> dict[str, str]:
+def _irregular_lists(model: nn.Module, recording: Recording) -> dict[str, str]:
     """Which blocks of these run depends on the data, or on chance."""
     found = {}
     for name in dict.fromkeys(map(parent_of, recording.kinds)):
         if "expert" in name.rpartition(".")[2]:
             found[name] = "each expert gets other tokens"
-        elif getattr(recording.modules[parent_of(name)], "layerdrop", 0):
+        elif getattr(model.get_submodule(parent_of(name)), "layerdrop", 0):
             found[name] = "LayerDrop may skip its first or last block"
     return found
 
@@ -109,12 +109,13 @@ def _add_lone_layers(recording: Recording, ranks: int, decisions: Decisions) -> 
 def _settle_ties(model: nn.Module, recording: Recording, ranks: int, decisions: Decisions) -> None:
     """The owners of a tied parameter are all sharded alike, or all stay whole."""
     styles = decisions.styles
-    plans.add_ties(model, styles)
+    plans.add_ties(model, decisions, ranks)
     for name, style in list(styles.items()):
         module = dense.base_of(model.get_submodule(name))
         if name in recording.read or (not isinstance(style, str) and style.why_not(module, ranks)):
             del styles[name]
-    while (tie := plans.broken_tie(model, styles)) is not None:
+    while (tie := plans.broken_tie(model, decisions)) is not None:
         for name, other in (tie, tie[::-1]):
             styles.pop(parent_of(name).removesuffix(".base_layer"), None)
+            decisions.cuts.pop(name, None)
             decisions.notes[parent_of(name)] = f"it is tied to {other}"

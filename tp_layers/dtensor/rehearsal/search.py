@@ -113,7 +113,7 @@ class Search:
         if any(parent_of(name) != parent or name not in unit.linears for name in inside):
             return
         given = recording.arguments[parent].get(parameter_names(recording.modules[parent])[0])
-        takers = [n for n in unit.columns if recording.inputs[n][0] is given]
+        takers = [n for n in inside if n in unit.columns and recording.inputs[n][0] is given]
         if shorts := [name.rpartition(".")[2] for name in takers if name in decisions.styles]:
             decisions.parents[parent] = shorts
 
@@ -133,9 +133,9 @@ class Search:
         plan = self._plan(sequence_parallel=False)
         for rank in distinct_ranks(plan):
             for scene in self.recording.scenes:
-                replay = Replay(self.recording, plan, rank)
+                replay = Replay(self.recording, scene, plan, rank)
                 try:
-                    replay.compare(scene)
+                    replay.compare()
                 except Exception as error:
                     is_ours = isinstance(error, ValueError) and str(error).startswith("it ")
                     return self._culprit(replay), str(error) if is_ours else "its code fails"
@@ -145,7 +145,7 @@ class Search:
         """The unit that was running, or else the last that may have handed on its own heads."""
         running = self.recording.running
         for unit in self.divided:
-            if unit.row in running or set(unit.holders(self.recording)) & set(running):
+            if unit.row in running or set(unit.holders) & set(running):
                 return unit
         started = [unit for unit in self.divided if replay.calls[unit.columns[0]]] or self.divided
         inside = [unit for unit in started if unit.module in running and not replay.calls[unit.row]]
@@ -173,7 +173,7 @@ class Search:
 
     def _handled_by(self, unit: Unit) -> list[str]:
         block = self.recording.block_of(unit.row)
-        holders = unit.holders(self.recording)
+        holders = unit.holders
         parameters = [block + name for name in self.options[unit.kind][0].cuts]
         inside = [name for name in parameters if any(is_within(name, at) for at in holders)]
         return [*unit.columns, *inside]
@@ -181,9 +181,9 @@ class Search:
     def _objection(self, sequence_parallel: bool) -> tuple[Replay, str] | None:
         plan = self._plan(sequence_parallel)
         for scene in self.recording.scenes:
-            replay = Replay(self.recording, plan, 0)
+            replay = Replay(self.recording, scene, plan, 0)
             try:
-                replay.watch(scene)
+                replay.watch()
             except Exception as error:
                 return replay, brief(audit.problem_in(error))
         return None
@@ -192,7 +192,7 @@ class Search:
         """What is still objected to after this is refused at the model's first call."""
         while (objection := self._objection(sequence_parallel=False)) is not None:
             replay, _ = objection
-            head = replay.plan.sharded_head
+            head = replay.sharded_head
             if head is not None and (replay.calls[head] or not self.divided):
                 self.shards_loss = False
             elif self.divided and (unit := self._culprit(replay)).kind not in self.unwatched:

@@ -16,17 +16,12 @@ class Unit(NamedTuple):
     columns: tuple[str, ...]
     inner: tuple[str, ...]  # those of them that follow another Column, as in latent attention
     sources: frozenset[str]  # all that the Row and these are computed from
+    holders: tuple[str, ...]  # the modules whose code runs between its layers, and no others'
     kind: object  # equal for the units that are divided alike
 
     @property
     def linears(self) -> tuple[str, ...]:
         return *self.columns, self.row
-
-    def holders(self, recording: Recording) -> list[str]:
-        """The modules whose code runs between its layers, unless that is a whole block's."""
-        around = dict.fromkeys(at for name in self.linears for at in ancestors(name))
-        inside = [at for at in around if at == self.module or is_within(at, self.module)]
-        return [at for at in inside if at not in recording.kinds and at in recording.arguments]
 
 
 def find_units(recording: Recording) -> list[Unit]:
@@ -56,4 +51,9 @@ def _unit(recording: Recording, row: str, columns: tuple[str, ...]) -> Unit:
     block = recording.block_of(row)
     own = frozenset(name.removeprefix(block) for name in sources if is_within(name, block))
     kind = recording.kinds[block], row.removeprefix(block), own
-    return Unit(module, row, columns, inner, sources, kind)
+    around = dict.fromkeys(at for name in (row, *columns) for at in ancestors(name))
+    holders = [at for at in around if is_within(at, module) and at in recording.arguments]
+    inside = {name for name in recording.linears if is_within(name, module)}
+    if module != block or inside == {row, *columns}:
+        holders.append(module)
+    return Unit(module, row, columns, inner, sources, tuple(holders), kind)
