@@ -1,10 +1,11 @@
 """`parallelize` on every causal language model of transformers, shrunk to a tiny size.
 
-python -m architectures [MODEL_TYPE ...]
+[RANKS=2] python -m architectures [MODEL_TYPE ...]
 """
 
 import contextlib
 import copy
+import os
 import re
 import sys
 import warnings
@@ -209,7 +210,8 @@ def judge(model_type):
     return Result("exact", sharded_share(ours))
 
 
-def result_of(model_type, ranks=2):
+def result_of(model_type):
+    ranks = int(os.environ.get("RANKS", 2))
     try:
         results = run_ranks(ranks, judge, timeout=200, model_type=model_type)
     except pytest.fail.Exception as failure:

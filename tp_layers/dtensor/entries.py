@@ -110,7 +110,8 @@ def outermost_entry(model: nn.Module) -> tuple[nn.Module, Entries, str] | None:
     """The parallelized model that this is or holds, with its name in the plan."""
     for module in model.modules():
         if "_tp_entries" in vars(module):
-            return module, *vars(module)["_tp_entries"]
+            entries, name = vars(module)["_tp_entries"]
+            return module, entries, name
     return None
 
 

@@ -52,7 +52,7 @@ def head_for_loss(model: Any, styles: Styles) -> str | None:
     names = inspect.unwrap(type(model).forward).__code__.co_names
     if "loss_function" not in names or model.loss_function is not ForCausalLMLoss:
         return None
-    head = head_of(model)
+    head: Any = head_of(model)
     name = next((name for name, module in model.named_modules() if module is head), "")
     style: Any = styles.get(name)
     return name if is_column(style) and style.whole_features and dense.is_linear(head) else None

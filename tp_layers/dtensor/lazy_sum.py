@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_layers.collectives import summed
+from tp_layers.collectives import gather_rows, summed
 from tp_layers.kernels import torch_compat
 from tp_layers.kernels.runtime.group import Group
 
@@ -18,6 +18,22 @@ READS_NO_VALUE = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
 }
+
+
+class _StandIn(torch.autograd.Function):
+    """An autograd function that is given a LazySum sends its gradient here, past the sum."""
+
+    @staticmethod
+    def forward(ctx: Any, terms: Tensor, shape: list[int], scattered_over: Group | None) -> Tensor:
+        ctx.shape = terms.shape
+        ctx.group = scattered_over
+        return terms.new_full((), torch.nan).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.group is not None:
+            grad = gather_rows(grad.flatten(0, -2), ctx.group, ctx.shape[:-1].numel())
+        return grad.reshape(ctx.shape), None, None
 
 
 class LazySum(Tensor):
@@ -32,7 +48,7 @@ class LazySum(Tensor):
         if is_scattered:
             shape = [1] * (terms.dim() - 2) + [group.shares(terms.shape[:-1].numel())[group.rank]]
             shape.append(terms.shape[-1])
-        lazy = terms.new_full((), torch.nan).expand(shape).as_subclass(LazySum)
+        lazy = _StandIn.apply(terms, shape, group if is_scattered else None).as_subclass(LazySum)
         lazy.terms = terms
         lazy.group = group
         lazy.is_scattered = is_scattered

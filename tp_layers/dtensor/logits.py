@@ -50,7 +50,7 @@ class Logits(DTensor):
         return self.full_tensor().numpy(force=force)
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in _ON_THE_DTENSOR:

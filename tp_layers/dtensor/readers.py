@@ -9,6 +9,7 @@ import functools
 import inspect
 from collections.abc import Iterator
 from types import CodeType
+from typing import Any
 
 from torch import nn
 
@@ -21,7 +22,7 @@ def may_read(module: nn.Module) -> list[str]:
     """The children that its code hands on, and those at any depth whose parameters it names."""
     if isinstance(module, nn.MultiheadAttention):
         return ["out_proj"]
-    chains = _chains(type(module))
+    chains = _chains_of(module)
     names = {name for chain in chains for name in chain}
     found = []
     for short, child in module.named_children():
@@ -38,10 +39,14 @@ def reads_weight(parent: nn.Module, short: str) -> bool:
     """Whether its code takes the values of `self.<short>.weight`."""
     if isinstance(parent, nn.MultiheadAttention):
         return True
-    for chain in _chains(type(parent)):
+    for chain in _chains_of(parent):
         if chain[:2] == (short, "weight") and (len(chain) == 2 or chain[2] not in _NO_VALUES):
             return True
     return False
+
+
+def _chains_of(module: Any) -> set[tuple[str, ...]]:
+    return _chains(module.__class__)
 
 
 @functools.cache

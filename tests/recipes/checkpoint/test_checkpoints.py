@@ -59,6 +59,11 @@ def test_resuming_is_bit_for_bit(tmp_path, recipe, ranks):
             ("--tp 2 --distributed-optimizer", 4),
             ("--tp 1 --pp 2", 2),
         ),
+        (
+            "llama-tiny --model.heads 9 --model.kv-heads 3 --model.head-size 4",
+            ("--tp 2 --distributed-optimizer", 4),
+            ("--tp 1 --no-distributed-optimizer", 1),
+        ),
         ("moe-tiny --balance-loss 0", ("--tp 2 --ep 2", 4), ("--tp 2 --ep 1", 2)),
         ("lstm-tiny", ("--tp 3 --no-sequence-parallel", 3), ("--tp 2 --distributed-optimizer", 4)),
     ],

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tp_layers import parallelize
 from tp_layers.kernels import log
 
+from architectures import assert_same, step, text, tiny
 from ranks import on_ranks
 from unsharded import CLOSE, batch, decoder, full, grads, same_step, shaken, twins, with_lora
 
@@ -166,6 +167,14 @@ def test_two_calls_before_one_backward_and_generation():
             wanted, got = (m.eval().generate(prompt, max_new_tokens=3) for m in models)
         assert torch.equal(got, wanted)
     assert seen[:3] == THROUGH
+
+
+@on_ranks(2)
+def test_a_layer_beside_the_blocks_takes_the_embedding_too():
+    force()
+    whole, ours = twins(tiny("gemma4_text"))  # it projects the embedding for each layer
+    for inputs in (text(2, 9), text(3, 7)):
+        assert_same(step(ours, inputs), step(whole, inputs))
 
 
 @on_ranks(2)

@@ -125,6 +125,8 @@ def _needs(
     names = sorted(name for name in unit.sources if is_within(name, block))
     latent = {name for column in unit.inner for name in recording.sources[column]}
     x = recording.inputs[unit.row][0]
+    if not x.requires_grad or not all(recording.leaves[name].dim() for name in unit.columns):
+        raise Indivisible("its features cannot be followed through its code")
     masks: dict[str, list[Tensor]] = {name: [] for name in names}
     for start, length in runs:
         part = x.narrow(-1, start, length)

@@ -6,7 +6,9 @@ weights and even on the meta device, sees the same run.
 
 import contextlib
 import copy
+import functools
 import itertools
+import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -22,15 +24,25 @@ from tp_layers.dtensor.plan import child_of
 from tp_layers.kernels import torch_compat
 
 _LARGEST_PARAMETER = 1 << 18  # elements. Beyond that it is hollow
+_POOL = 524_287  # a prime
 _NEEDS_AN_ACCELERATOR = ("flash", "flex", "paged", "/")  # in the name of an attention
 
 
 def noise(name: str, shape: Sequence[int]) -> Tensor:
     """From 0.01 to 1, so that neither a ReLU nor a clamp cuts a feature off. It grows with the
     last index, so that one rank's mean is not the whole's."""
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    values = 50 ** -torch.rand(shape, generator=generator, dtype=torch.float32)
-    return values * torch.linspace(0.5, 1, shape[-1], dtype=torch.float32) if shape else values
+    count = math.prod(shape)
+    start = zlib.crc32(name.encode()) % _POOL
+    pool = _pool() if count <= _POOL else _pool().repeat(count // _POOL + 1)
+    values = pool[start : start + count].view(tuple(shape))
+    return values * torch.linspace(0.5, 1, shape[-1] if shape else 1, dtype=torch.float32).squeeze()
+
+
+@functools.cache
+def _pool() -> Tensor:
+    """Twice, so that a run may start anywhere. Drawing for each layer would take seconds."""
+    generator = torch.Generator().manual_seed(0)
+    return (50 ** -torch.rand(_POOL, generator=generator, dtype=torch.float32)).repeat(2)
 
 
 class Hollow(Tensor):
@@ -50,7 +62,7 @@ class Hollow(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function == Tensor.device.__get__:  # type: ignore[attr-defined]
+        if function == Tensor.device.__get__:
             return torch.device("cpu")
         kwargs = kwargs or {}
         with torch_compat.DisableTorchFunction():

@@ -199,6 +199,10 @@ class Recording:
         self.inputs[name].append(inputs[0])
         for tensor in inputs if torch.is_grad_enabled() else ():
             self.sources[name] |= self._sources_of(tensor)
+        if torch_compat.has_saved_tensors_hooks():  # nothing is differentiated here
+            token = torch.zeros((), dtype=torch.float32, requires_grad=True)
+            self._add_leaf(name, token)
+            return output + token
         self._add_leaf(name, output.requires_grad_())
         return output.clone()  # which may be changed in place
 

@@ -67,9 +67,9 @@ def _show_all_ranks(args: Any, device_type: str) -> None:
     state.local_process_index = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
 
 
-def _mix_in(instance: object, mixin: type) -> None:
+def _mix_in(instance: Any, mixin: type) -> None:
     if not isinstance(instance, mixin):
-        instance.__class__ = _subclass(type(instance), mixin)
+        instance.__class__ = _subclass(instance.__class__, mixin)
 
 
 @functools.cache
@@ -133,7 +133,7 @@ def _gathered(state: Any, keeps: bool) -> Any:
     """With whole tensors on the CPU, if this rank `keeps` them. All ranks call this together."""
 
     def whole(tensor: DTensor) -> Tensor | None:
-        gathered = tensor.detach().full_tensor()
+        gathered = tensor.full_tensor().detach()
         return gathered.cpu() if keeps else None
 
     return torch_compat.tree_map_only(DTensor, whole, state)
