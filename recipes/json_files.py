@@ -5,6 +5,8 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.text_files import read_text
 
@@ -47,19 +49,8 @@ def check_format(found: object, formats: tuple[int, ...], path: Path) -> None:
         raise UserError(f"{path} has format {found}; this tp-layers reads {known}")
 
 
-def check_types(value: Any, schema: Any, path: Path, place: str = "") -> None:
-    """`schema` is a type, a tuple of types, `[item]`, `{str: value}`, or `{"key": value, ...}`."""
-    kinds = schema if isinstance(schema, tuple) else (schema,)
-    kinds = tuple(kind if isinstance(kind, type) else type(kind) for kind in kinds)
-    if type(value) not in kinds:
-        wanted = " or ".join(kind.__name__ for kind in kinds)
-        raise UserError(f"{path}: {place} must be of type {wanted}, got {reprlib.repr(value)}")
-    if isinstance(schema, list):
-        for number, item in enumerate(value):
-            check_types(item, schema[0], path, f"{place}[{number}]")
-    elif isinstance(schema, dict):
-        for key in value if str in schema else schema:
-            inner = f"{place}.{key}" if place else key
-            if key not in value:
-                raise UserError(f"{path} has no {inner!r}")
-            check_types(value[key], schema.get(str) or schema[key], path, inner)
+def check_types(value: Any, kind: Any, path: Path) -> None:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path}: {error}") from None

@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import msgspec
 import tomli_w
 
 from tp_layers.models.lm.config import ModelConfig
@@ -46,6 +47,8 @@ class Recipe:
     """Optimizer steps to train for."""
     context: int = 64
     """Tokens in a sequence; for an LSTM, the steps that gradients flow back through."""
+    pack: bool = False
+    """Put several documents or conversations in each sequence. None attends to another."""
     batch: int = 12
     """Sequences in a step, over all data-parallel ranks."""
     micro_batch: int = 0
@@ -201,14 +204,15 @@ def from_table(kind: type[_Config], table: dict[str, Any], prefix: str = "") -> 
             raise BadKey(key, f"{prefix}{key} is too large")
         elif isinstance(value, str) and "\0" in value:
             raise BadKey(key, f"{prefix}{key} holds a null character")
-        elif expected is float and type(value) is int:
-            value = float(value)
-        choices = typing.get_args(expected)
-        if value not in choices if choices else type(value) is not expected:
+        try:
+            values[key] = value if type(value) is ModelConfig else msgspec.convert(value, expected)
+        except msgspec.ValidationError:
+            choices = typing.get_args(expected)
             wanted = f"one of {', '.join(choices)}" if choices else f"of type {expected.__name__}"
             wanted = "a table" if expected is ModelConfig else wanted
-            raise BadKey(key, f"{prefix}{key} must be {wanted}, got {reprlib.repr(value)}")
-        values[key] = value
+            raise BadKey(
+                key, f"{prefix}{key} must be {wanted}, got {reprlib.repr(value)}"
+            ) from None
     return kind(**values)
 
 
@@ -243,6 +247,11 @@ def data_parallel_size(recipe: Recipe, ranks: int | None) -> int:
         )
     if problem := recipe.model.why_impossible(recipe.tp, recipe.pp, recipe.ep):
         raise UserError(problem)
+    if recipe.model.rope_scaling:
+        from tp_layers.models.lm import rotary  # and so torch, which --help does without
+
+        if problem := rotary.why_invalid(recipe.model):
+            raise UserError(problem)
     if recipe.tp * dp % recipe.ep:
         raise UserError(f"tp × dp ({recipe.tp} × {dp}) must divide by ep ({recipe.ep})")
     if recipe.model.experts and recipe.tp > 1 and not recipe.sequence_parallel:
@@ -263,6 +272,8 @@ def data_parallel_size(recipe: Recipe, ranks: int | None) -> int:
         raise UserError(
             f"context ({recipe.context}) exceeds the model's {recipe.model.positions} positions"
         )
+    if recipe.model.kind == "lstm" and recipe.pack:
+        raise UserError("--pack is for transformers: an LSTM's state would cross the documents")
     if recipe.model.kind == "lstm" and recipe.recompute != "none":
         raise UserError("recompute is for transformers; shorten an LSTM's context instead")
     return dp

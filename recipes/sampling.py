@@ -35,19 +35,20 @@ class Sampling:
 
     def probabilities(self, logits: Tensor, earlier: list[int]) -> Tensor:
         """[vocabulary] -> [vocabulary], given the tokens so far."""
-        if (penalty := self.repetition_penalty) != 1:
-            logits, seen = logits.clone(), logits[earlier]
-            logits[earlier] = torch.where(seen < 0, seen * penalty, seen / penalty)
+        from transformers.generation import logits_process as steps
+
+        processors = [steps.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))]
+        if self.temperature:
+            processors += [
+                steps.TemperatureLogitsWarper(float(self.temperature)),
+                steps.TopKLogitsWarper(self.top_k or len(logits)),
+                steps.TopPLogitsWarper(self.top_p),
+            ]
+        ids = torch.tensor([earlier], dtype=torch.long)
+        scores = steps.LogitsProcessorList(processors)(ids, logits[None])[0]
         if self.temperature == 0:
-            return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
-        logits = (logits - logits.max()) / self.temperature
-        if 0 < self.top_k < len(logits):
-            logits[logits < logits.topk(self.top_k).values[-1]] = -math.inf
-        if self.top_p < 1:
-            chances, order = logits.softmax(0).sort(descending=True, stable=True)
-            is_covered = chances.cumsum(0)[:-1] >= self.top_p  # by the likelier tokens
-            logits[order[1:][is_covered]] = -math.inf
-        return logits.softmax(0)
+            return torch.zeros_like(scores).index_fill_(0, scores.argmax(), 1)
+        return scores.softmax(0)
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
@@ -83,10 +84,11 @@ def sample_tokens(
         yield token
 
 
-def continue_text(
-    model: Any, tokenizer: Tokenizer, prompt: str, count: int, temperature: float, seed: int
+def sample_text(
+    model: Any, tokenizer: Tokenizer, question: list[int] | None, count: int, seed: int
 ) -> str:
-    """The prompt and up to `count` tokens more."""
-    ids, sampling = prompt_ids(tokenizer, prompt), Sampling(temperature=temperature)
-    new = sample_tokens(model, ids, count, sampling, seed, tokenizer.vocab_size, [tokenizer.end])
-    return prompt + "".join(tokenizer.decode_stream(ids, new))
+    """A text from nothing, or the tokens of a `question` and the answer to them."""
+    ids = question or prompt_ids(tokenizer, "")
+    endings = [tokenizer.end, tokenizer.end_of_turn] if question else [tokenizer.end]
+    new = sample_tokens(model, ids, count, Sampling(), seed, tokenizer.vocab_size, endings)
+    return tokenizer.decode(question or []) + "".join(tokenizer.decode_stream(ids, new))

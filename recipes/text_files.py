@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +13,6 @@ from tp_layers.recipes.streams import Advance, open_bytes
 _BLOCK = 1 << 16
 _INVALID = "\udcff"  # no valid text decodes to a lone surrogate
 _NOT_TEXT = re.compile(f"[{_INVALID}\0]")
-_MARKS = (  # UTF-32's begin with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 codecs.register_error("tp-layers", lambda error: (_INVALID, error.end))
 
@@ -26,7 +21,7 @@ def read_blocks(path: Path, advance: Advance = int) -> Iterator[str]:
     """The text in pieces, with \\n for every line ending."""
     line = 1
     with open_bytes(path, advance) as stream:
-        encoding = _encoding(stream.peek(512))
+        encoding = json.detect_encoding(stream.peek(4)[:4])  # by its mark, or its zero bytes
         text = io.TextIOWrapper(stream, encoding, errors="tp-layers")
         while block := text.read(_BLOCK):
             if bad := _NOT_TEXT.search(block):
@@ -46,16 +41,4 @@ def read_text(path: Path) -> str:
 
 def preview(head: bytes) -> str:
     """The first bytes of a file as text, whether they are valid or not."""
-    return io.TextIOWrapper(io.BytesIO(head), _encoding(head), errors="replace").read()
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of each Latin character.
-    head = head[:512]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+    return io.TextIOWrapper(io.BytesIO(head), json.detect_encoding(head), errors="replace").read()

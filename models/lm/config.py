@@ -43,10 +43,12 @@ class ModelConfig:
     """The base of a llama's rotary frequencies, also called theta."""
     rope_scaling: float = 0.0
     """The factor that stretches rotary positions for long contexts; 0 means none."""
-    rope_type: Literal["llama3", "linear", "yarn"] = "llama3"
+    rope_type: Literal["llama3", "linear", "yarn", "dynamic", "longrope"] = "llama3"
     """How rope_scaling stretches them."""
     rope_positions: int = 8192
-    """The context before it was stretched, for llama3 and yarn."""
+    """The context before it was stretched, for llama3, yarn and longrope."""
+    rope_options: str = ""
+    """Further settings of that rope_type, as a JSON object with transformers' names."""
     qkv_bias: bool = False
     """Biases on a llama's queries, keys and values alone, as in Qwen2."""
     qk_norm: bool = False

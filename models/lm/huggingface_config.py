@@ -5,10 +5,11 @@ Each setting that its models read is then either applied or refused with a Value
 """
 
 import copy
+import json
 from typing import Any
 
+from tp_layers.models.lm import rotary
 from tp_layers.models.lm.config import ModelConfig
-from tp_layers.models.lm.rotary import LLAMA3_TURNS, YARN_TURNS
 
 _ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
@@ -43,17 +44,7 @@ _FIELDS = {
     },
 }
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "exact"}
-# For each kind of rotary scaling, the settings of which we have only the usual value.
-_FIXED_ROPE: dict[str, dict[str, Any]] = {
-    "default": {},
-    "linear": {},
-    "llama3": dict(zip(("low_freq_factor", "high_freq_factor"), LLAMA3_TURNS, strict=True)),
-    "yarn": {
-        **dict(zip(("beta_slow", "beta_fast"), YARN_TURNS, strict=True)),
-        **dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim")),
-        "truncate": True,
-    },
-}
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 _MOST_EXPERTS = 10_000
 _MOST_LAYERS = 10_000  # checked first, since transformers makes a list as long
 
@@ -73,7 +64,10 @@ def config_from(written: dict[str, Any]) -> ModelConfig:
     else:
         _require(theirs, "hidden_act", "silu", "swish")
         fields |= _family_fields(theirs) | _window_fields(theirs) | _rope_fields(theirs, written)
-    return ModelConfig(**fields)
+    config = ModelConfig(**fields)
+    if config.rope_scaling and (problem := rotary.why_invalid(config)):
+        raise ValueError(problem)
+    return config
 
 
 def config_to(config: ModelConfig, preferred_type: str = "") -> dict[str, Any]:
@@ -97,7 +91,7 @@ def config_to(config: ModelConfig, preferred_type: str = "") -> dict[str, Any]:
         theirs["activation_function"] = "gelu" if config.gelu == "exact" else "gelu_new"
         return theirs | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), config.dropout)
     theirs |= {"hidden_act": "silu", "rope_theta": config.rope_base}
-    theirs["rope_scaling"] = _rope_scaling_to(config)
+    theirs["rope_scaling"] = rotary.scaling_of(config)
     if model_type == "llama":
         return theirs | dict.fromkeys(("attention_bias", "mlp_bias"), config.bias)
     theirs["sliding_window"] = config.window or None
@@ -192,9 +186,8 @@ def _window_fields(theirs: dict[str, Any]) -> dict[str, Any]:
 
 def _rope_fields(theirs: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
     rope = theirs["rope_parameters"]
-    rope_type = _require({"rope_type": None} | rope, "rope_type", *_FIXED_ROPE)
-    for key, value in {"partial_rotary_factor": 1, **_FIXED_ROPE[rope_type]}.items():
-        _require(rope, key, value)
+    rope_type = _require({"rope_type": None} | rope, "rope_type", *_ROPE_TYPES)
+    _require(rope, "partial_rotary_factor", 1)
     if rope_type == "default" and rope.get("factor") not in (None, 1):
         raise ValueError("the rotary settings have a factor, but no rope_type that would use it")
     base = _positive(rope, "rope_theta", float)
@@ -205,20 +198,18 @@ def _rope_fields(theirs: dict[str, Any], written: dict[str, Any]) -> dict[str, A
             f"transformers would use {base:g}; merge the two into rope_parameters"
         )
     fields: dict[str, Any] = {"rope_base": base}
-    if rope_type != "default":
-        fields |= {"rope_type": rope_type, "rope_scaling": _positive(rope, "factor", float)}
-    if rope_type in ("llama3", "yarn"):
+    if rope_type == "default":
+        return fields
+    if rope_type in ("llama3", "yarn", "longrope"):
         fields["rope_positions"] = _positive(rope, "original_max_position_embeddings", int)
+        if rope_type != "llama3" and rope.get("factor") is None:
+            rope = rope | {"factor": theirs["max_position_embeddings"] / fields["rope_positions"]}
+    fields |= {"rope_type": rope_type, "rope_scaling": _positive(rope, "factor", float)}
+    said = {"type": rope_type, "rope_theta": base, "partial_rotary_factor": 1}
+    said |= rotary.scaling_of(ModelConfig(**fields)) or {}
+    if options := {key: value for key, value in rope.items() if value != said.get(key)}:
+        fields["rope_options"] = json.dumps(options)
     return fields
-
-
-def _rope_scaling_to(config: ModelConfig) -> dict[str, Any] | None:
-    if not config.rope_scaling:
-        return None
-    scaling: dict[str, Any] = {"rope_type": config.rope_type, "factor": config.rope_scaling}
-    if config.rope_type != "linear":
-        scaling["original_max_position_embeddings"] = config.rope_positions
-    return scaling | (_FIXED_ROPE["llama3"] if config.rope_type == "llama3" else {})
 
 
 def _types_that_fit(config: ModelConfig) -> list[str]:

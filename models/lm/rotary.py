@@ -1,45 +1,61 @@
-"""Rotary positions, stretched for contexts longer than those a model was first trained on.
+"""Rotary positions. transformers knows each way of stretching them for a longer context."""
 
-A pair of channels that turned only a few times within the original context is slowed by the
-scaling factor. One that turned many times keeps its speed, and those between are blended.
-"""
-
-import math
+import functools
+import json
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tp_layers.models.lm.config import ModelConfig
 
-# The turns at which the blend begins and ends.
-LLAMA3_TURNS = (1.0, 4.0)
-YARN_TURNS = (1.0, 32.0)
+_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-def frequencies(model: ModelConfig) -> Tensor:
-    """[channels / 2]: the angle that each pair turns by from one position to the next."""
-    plain = 1 / model.rope_base ** (torch.arange(0, model.channels, 2).float() / model.channels)
+def scaling_of(model: ModelConfig) -> dict[str, Any] | None:
+    """As config.json has it."""
     if not model.rope_scaling:
-        return plain
-    kept = _share_kept(model, plain).clamp(0, 1)
-    return torch.lerp(plain / model.rope_scaling, plain, kept)
+        return None
+    scaling: dict[str, Any] = {"rope_type": model.rope_type, "factor": model.rope_scaling}
+    if model.rope_type in ("llama3", "yarn", "longrope"):
+        scaling["original_max_position_embeddings"] = model.rope_positions
+    usual = _LLAMA3 if model.rope_type == "llama3" else {}
+    return scaling | usual | json.loads(model.rope_options or "{}")
 
 
-def attention_scale(model: ModelConfig) -> float:
-    """Of the scores. YaRN sharpens them, since a longer context spreads attention thinner."""
-    is_sharpened = model.rope_type == "yarn" and model.rope_scaling > 1
-    gain = 1 + 0.1 * math.log(model.rope_scaling) if is_sharpened else 1
-    return gain**2 / math.sqrt(model.channels)
+def frequencies(model: ModelConfig, length: int = 0) -> tuple[Tensor, float]:
+    """The angle that each pair of channels turns by from one position to the next, and the factor
+    on queries and keys. LongRoPE has other angles for a `length` beyond the original context."""
+    return _frequencies(model, model.rope_type == "longrope" and length > model.rope_positions)
 
 
-def _share_kept(model: ModelConfig, plain: Tensor) -> Tensor:
-    if model.rope_type == "linear":
-        return torch.zeros_like(plain)
-    turns = model.rope_positions / math.tau  # of the first pair, which is the fastest
-    if model.rope_type == "llama3":
-        few, many = LLAMA3_TURNS
-        return (plain * turns - few) / (many - few)
-    # YaRN blends by the pair's number rather than by its turns.
-    slow, fast = (model.channels / 2 * math.log(turns / t, model.rope_base) for t in YARN_TURNS)
-    first, last = max(math.floor(fast), 0), min(math.ceil(slow), model.channels - 1)
-    return 1 - (torch.arange(len(plain)) - first) / (last - first or 1e-3)
+@functools.lru_cache(4)
+def _frequencies(model: ModelConfig, is_long: bool) -> tuple[Tensor, float]:
+    if (scaling := scaling_of(model)) is None:
+        pairs = torch.arange(0, model.channels, 2).float()
+        return 1 / model.rope_base ** (pairs / model.channels), 1.0
+    from transformers import MistralConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = MistralConfig(
+        head_dim=model.channels,
+        max_position_embeddings=model.positions or model.rope_positions,
+        rope_parameters=scaling | {"rope_theta": model.rope_base},
+    )
+    length = model.rope_positions + 1 if is_long else None
+    return ROPE_INIT_FUNCTIONS[model.rope_type](config, seq_len=length)
+
+
+def why_invalid(model: ModelConfig) -> str | None:
+    try:
+        shapes = {frequencies(model, length)[0].shape for length in (0, model.rope_positions + 1)}
+    except Exception as error:  # a wrong type can raise anything
+        return f"transformers refuses the rotary settings: {' '.join(str(error).split())}"
+    return None if shapes == {(model.channels // 2,)} else "the rotary settings do not fit a head"
+
+
+def angles(model: ModelConfig, positions: Tensor, length: int) -> Tensor:
+    """[batch, sequence] -> [sequence, batch, 1, channels], as Megatron applies them."""
+    speeds = frequencies(model, length)[0].to(positions.device, non_blocking=True)
+    turned = positions.T[..., None, None] * speeds
+    return torch.cat([turned, turned], -1)

@@ -23,6 +23,8 @@ from tp_layers.models.lm.language_model import (
     token_losses,
 )
 from tp_layers.models.megatron.compat.attention import dropout_rng
+from tp_layers.models.packed_attention import attend_packed
+from tp_layers.schedule.shadows import shadowed
 
 _FIRST_CACHE = 512  # tokens; one for all of a model's positions could take gigabytes
 _RECOMPUTE: dict[str, dict[str, Any]] = {
@@ -45,13 +47,23 @@ class CausalAttention(nn.Module):
         self.window = 0
         self.scale: float | None = None
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        """[sequence, batch, heads, channels] -> [sequence, batch, heads × channels]"""
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, packed: Tensor | None, **_: Any
+    ) -> Tensor:
+        """[sequence, batch, heads, channels] -> [sequence, batch, heads × channels]
+
+        Packed rows' positions come in the mask's place, and so reach a recomputed layer too.
+        """
         dropout = self.config.attention_dropout if self.training else 0.0
+        attention: Any = functools.partial(attend, dropout=dropout, scale=self.scale)
+        if self.window:
+            attention = functools.partial(
+                attend_in_window, window=self.window, **attention.keywords
+            )
         with dropout_rng(self.config, dropout):
-            if self.window:
-                return attend_in_window(query, key, value, self.window, dropout, self.scale)
-            return attend(query, key, value, dropout, scale=self.scale)
+            if packed is None:
+                return attention(query, key, value)
+            return attend_packed(attention, query, key, value, packed)
 
 
 def _process_groups() -> dict[str, Any]:
@@ -121,19 +133,38 @@ class Transformer(GPTModel):
         )
         self.shape = model
         if llama:
-            rope = self.rotary_pos_emb
-            rope.inv_freq = rotary.frequencies(model).to(rope.inv_freq.device)
+            gain = rotary.frequencies(model)[1]
             for layer in self.decoder.layers:
                 attention = layer.self_attention.core_attention
                 attention.window = model.window_of(layer.layer_number - 1)
-                attention.scale = rotary.attention_scale(model)
+                attention.scale = gain**2 / model.channels**0.5
 
-    def forward(self, tokens: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
-        """tokens [batch, sequence] -> each token's loss, or without labels the logits."""
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        packed: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """tokens [batch, sequence] -> each token's loss, or without labels the logits.
+
+        `packed` is on the CPU, and has each token's position in its example, or -1 in padding.
+        """
         cache = options.get("inference_context")
         first = 0 if cache is None else cache.sequence_len_offset
-        positions = torch.arange(first, first + tokens.shape[1], device=tokens.device)
-        return super().forward(tokens, positions.expand_as(tokens), None, labels=labels, **options)
+        length = first + tokens.shape[1]
+        positions = torch.arange(first, length, device=tokens.device)[None]
+        if packed is not None:
+            length = int(packed.max()) + 1
+            positions = packed.clamp(min=0).to(tokens.device, non_blocking=True)
+        inputs = tokens, positions.expand_as(tokens), packed
+        if self.shape.kind != "llama":
+            return super().forward(*inputs, labels=labels, **options)
+        if cache is not None:  # Megatron cuts out those of the new tokens
+            positions = torch.arange(cache.max_sequence_length, device=tokens.device)[None]
+        angles = rotary.angles(self.shape, positions, length)
+        with shadowed(self.rotary_pos_emb, forward=lambda *_, **__: angles):
+            return super().forward(*inputs, labels=labels, **options)
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
         return token_losses(logits, labels, self.shape.vocab_size)

@@ -8,7 +8,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -76,6 +76,13 @@ class Origin:
         (folder / _FILE).write_text(json.dumps({"format": FORMAT, **vars(self)}, indent=2))
 
 
+class _Stored(TypedDict):
+    model_type: str
+    dtype: str
+    token_ids: dict
+    generation: dict
+
+
 def origin_of(model: str, config: dict[str, Any], stored_as: torch.dtype) -> Origin:
     """`config` is what the model's config.json holds."""
     token_ids = {key: config[key] for key in _TOKEN_IDS if key in config}
@@ -94,7 +101,7 @@ def load_origin(checkpoint: Path) -> Origin:
     if not (file := checkpoint / _FILE).is_file():
         return Origin()
     stored = read_json(file, FORMAT)
-    check_types(stored, {key: type(value) for key, value in vars(Origin()).items()}, file)
+    check_types(stored, _Stored, file)
     if stored["dtype"] not in _DTYPES:
         raise UserError(f"{file} is damaged: dtype must be one of {', '.join(_DTYPES)}")
     for key in ("token_ids", "generation"):

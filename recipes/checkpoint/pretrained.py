@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 from pathlib import Path
+from typing import TypedDict
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,6 +23,10 @@ _HEAD = "lm_head.weight"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Older files hold these masks and tables, which follow from the config.
 _BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
+
+
+class _Index(TypedDict):
+    weight_map: dict[str, str]
 
 
 def open_pretrained(model: str) -> tuple[ModelConfig, Origin]:
@@ -76,7 +81,7 @@ def _weight_files(model: str) -> dict[Path, list[str]]:
         return {single: []}
     if (index := find_file(model, "model.safetensors.index.json")) is None:
         raise UserError(f"{model} has no safetensors weights; pickled ones could run code")
-    check_types(written := read_json(index), {"weight_map": {str: str}}, index)
+    check_types(written := read_json(index), _Index, index)
     places, files = written["weight_map"], {}
     for name in sorted(set(places.values())):
         if (file := find_file(model, Path(name).name)) is None:

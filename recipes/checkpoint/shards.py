@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tp_layers.models.lm.config import ModelConfig
+from tp_layers.recipes.checkpoint.index_schemas import SCHEMAS
 from tp_layers.recipes.checkpoint.pruning import hold
 from tp_layers.recipes.checkpoint.stored_tensor import StoredTensor
 from tp_layers.recipes.errors import UserError
@@ -26,26 +27,6 @@ from tp_layers.recipes.recipe import BadKey, check_values, from_table
 from tp_layers.recipes.run_folder import INDEX, RunFolder
 
 FORMAT = 2
-_COMMON = {
-    "step": int,
-    "updates": int,
-    "model": dict,
-    "layout": dict,
-    "loss_scaler": (dict, None),
-    "files": {str: int},
-}
-_PIECE = {"file": str, "start": int, "stop": int, "crc32": str}
-_SHARD = {"shape": [int], "pieces": [_PIECE]}
-_SCHEMAS = {
-    1: {**_COMMON, "corpus": [int], "tensors": {str: {"dim": int, "blocks": int, "files": [str]}}},
-    2: {
-        **_COMMON,
-        "corpus": str,
-        "recipe": dict,
-        "copies": {str: int},
-        "tensors": {str: {"dim": int, "blocks": int, "dtype": str, "shards": [_SHARD]}},
-    },
-}
 
 
 class Checkpoint:
@@ -151,13 +132,10 @@ def checksum_of(index: dict[str, Any]) -> int:
 
 
 def _read_index(path: Path) -> dict[str, Any]:
-    index = read_json(path, *_SCHEMAS)
+    index = read_json(path, *SCHEMAS)
     if index["format"] > 1 and index.get("crc32") != checksum_of(index):
         raise UserError(f"{path} is damaged: it is not what was saved")
-    check_types(index, _SCHEMAS[index["format"]], path)
-    if scaler := index["loss_scaler"]:
-        counters = ("scale", "growth_tracker", "hysteresis_tracker")
-        check_types(scaler, dict.fromkeys(counters, float), path, "loss_scaler")
+    check_types(index, SCHEMAS[index["format"]], path)
     if not 0 <= index["updates"] <= index["step"]:
         raise UserError(f"{path} is damaged: {index['updates']} updates in {index['step']} steps")
     return index

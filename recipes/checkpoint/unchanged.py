@@ -9,7 +9,7 @@ from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.recipe import PATHS, Recipe, load_recipe
 from tp_layers.recipes.run_folder import RunFolder
 
-_FIXED = ("init_from", "data", "field", "tokenizer", "val_fraction", "context", "batch", "seed")
+_FIXED = (*PATHS, "field", "val_fraction", "context", "pack", "batch", "seed")
 
 
 def fixed_keys(recipe: Recipe) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tp_layers.kernels.comm.rounds import ceil_div
+from tp_layers.recipes.data.packing import Rows
 from tp_layers.recipes.data.tokenizer import Tokenizer
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.recipe import Recipe
@@ -19,6 +20,7 @@ class Batch(NamedTuple):
     tokens: np.ndarray  # [sequences, context]
     labels: np.ndarray  # the token after each, or IGNORED
     continues: bool = True  # each row goes on from the last batch's, so an LSTM keeps its state
+    positions: np.ndarray | None = None  # in packed rows: from 0 in each example, or -1 in padding
 
     @classmethod
     def of(cls, windows: np.ndarray, continues: bool = True) -> "Batch":
@@ -31,11 +33,16 @@ class Text:
     """Documents end to end, read in windows that ignore their bounds."""
 
     tokens: np.ndarray
+    document_starts: Callable[[], np.ndarray] = lambda: np.zeros(1, np.int64)  # read on demand
 
     def split(self, recipe: Recipe) -> tuple["Corpus", "Corpus"]:
         """The part to train on, and the part held out."""
         count = len(self.tokens)
         cut = count - max(2, int(count * recipe.val_fraction))
+        if recipe.pack and cut > 1:
+            return self._examples(0, cut, recipe.context), self._examples(
+                cut, count, recipe.context
+            )
         if cut < (needed := recipe.batch * recipe.context + 1):
             raise UserError(
                 f"the corpus is too short: {count} tokens leave {max(cut, 0)} to train on, and "
@@ -82,24 +89,45 @@ class Text:
         """What the user should know of how `context` suits the data."""
         return ""
 
+    def question(self, context: int) -> list[int] | None:
+        """The tokens before some answer, for a model to go on from."""
+        return None
+
+    def _examples(self, first: int, end: int, context: int) -> "Examples":
+        """The documents between two tokens, to be packed. A long one is several examples."""
+        inside = self.document_starts()
+        edges = np.concatenate([[first], inside[(inside > first) & (inside < end)], [end]])
+        pieces = -((1 - np.diff(edges)) // context)  # each one's labels, by the context
+        document = np.repeat(np.arange(len(pieces)), pieces)
+        piece = np.arange(len(document)) - (pieces.cumsum() - pieces)[document]
+        starts = edges[document] + context * piece
+        bounds = np.stack([starts, np.minimum(starts + context + 1, edges[document + 1])], 1)
+        examples = Examples(self.tokens, bounds, None, packs=True)
+        examples.count_sequences(context)
+        return examples
+
     def _batch(self, starts: np.ndarray, context: int, continues: bool) -> Batch:
         rows = [self.tokens[start : start + context + 1] for start in starts]
         return Batch.of(_padded(rows, len(rows), context), continues)
 
 
 @dataclass(frozen=True)
-class Conversations:
-    """One in each row, so that an answer sees all of its own conversation and nothing else."""
+class Examples:
+    """Conversations, or packed documents. Each sees all of itself and nothing else."""
 
     tokens: np.ndarray
-    bounds: np.ndarray  # [conversations, 2]: where each starts and stops in `tokens`
-    turns: np.ndarray  # [turns, 2]: the same for each run of labels, over the whole corpus
+    bounds: np.ndarray  # [examples, 2]: where each starts and stops in `tokens`
+    # [turns, 2]: the same for each run of labels, over the whole corpus. None: all tokens count.
+    turns: np.ndarray | None
+    packs: bool = False  # else each has a row to itself
+    _rows: dict[int, Rows] = field(default_factory=dict, init=False)  # by the context
 
     def split(self, recipe: Recipe) -> tuple["Corpus", "Corpus"]:
         count = len(self.bounds)
         cut = count - max(1, int(count * recipe.val_fraction))
-        training, held_out = (replace(self, bounds=part) for part in np.split(self.bounds, [cut]))
-        if (usable := len(training._usable(recipe.context))) < recipe.batch:
+        parts = np.split(self.bounds, [cut])
+        training, held_out = (replace(self, bounds=part, packs=recipe.pack) for part in parts)
+        if (usable := len(training._usable(recipe.context))) < (1 if recipe.pack else recipe.batch):
             raise UserError(
                 f"the corpus is too short: {count} conversations leave {usable} to train on with "
                 f"an answer within the context of {recipe.context}, and a batch is {recipe.batch}"
@@ -108,29 +136,32 @@ class Conversations:
         return training, held_out
 
     def training_batches(self, recipe: Recipe) -> Callable[[int], Batch]:
-        usable = self._usable(recipe.context)
-        order = functools.lru_cache(1)(lambda e: _random(recipe, e).permutation(len(usable)))
+        rows = self._rows_of(recipe.context)
+        order = functools.lru_cache(1)(lambda e: _random(recipe, e).permutation(len(rows)))
 
         def batch_at(step: int) -> Batch:
-            epoch, index = divmod(step - 1, len(usable) // recipe.batch)
+            epoch, index = divmod(step - 1, max(1, len(rows) // recipe.batch))
             chosen = order(epoch)[index * recipe.batch :][: recipe.batch]
-            return self._batch(usable[chosen], recipe.batch, recipe.context)
+            return self._batch([rows[row] for row in chosen], recipe.batch, recipe.context)
 
         return batch_at
 
     def evaluation_batches(
         self, batch: int, context: int, limit: int | None = None
     ) -> Iterator[Batch]:
-        usable, steps = self._usable(context), ceil_div(self.count_sequences(context), batch)
+        rows = self._rows_of(context)
+        steps = ceil_div(self.count_sequences(context), batch)
         for step in range(min(steps, limit or steps)):
-            yield self._batch(usable[step::steps], batch, context)
+            yield self._batch([rows[row] for row in range(step, len(rows), steps)], batch, context)
 
     def count_sequences(self, context: int) -> int:
-        if not (count := len(self._usable(context))):
-            raise UserError(
-                f"no conversation to score has an answer within {context} tokens; raise --context"
-            )
-        return count
+        if count := len(self._rows_of(context)):
+            return count
+        if self.turns is None:
+            raise UserError("the documents are too short: it takes two tokens to predict one")
+        raise UserError(
+            f"no conversation to score has an answer within {context} tokens; raise --context"
+        )
 
     def count_bytes(self, tokenizer: Tokenizer, context: int) -> int:
         rows = (batch.labels for batch in self.evaluation_batches(1, context))
@@ -146,31 +177,61 @@ class Conversations:
             f"answer before the cut; the longest needs --context {lengths.max()}"
         )
 
+    def question(self, context: int) -> list[int] | None:
+        if self.turns is None:
+            return None
+        start = self._usable(context)[0, 0]
+        answer = self._turn_starts[self._turn_starts.searchsorted(start)]
+        return self.tokens[start:answer].tolist()
+
     @functools.cached_property
     def _turn_starts(self) -> np.ndarray:
         """Contiguous, or each search would copy it. The corpus's end follows the last."""
+        assert self.turns is not None
         return np.append(self.turns[:, 0], len(self.tokens))
 
     def _usable(self, context: int) -> np.ndarray:
         """The bounds, cut to the context, of those that keep a label."""
         starts = self.bounds[:, 0]
         stops = np.minimum(self.bounds[:, 1], starts + context + 1)
-        first_labels = self._turn_starts[self._turn_starts.searchsorted(starts)]
+        first_labels = starts + 1
+        if self.turns is not None:
+            first_labels = self._turn_starts[self._turn_starts.searchsorted(starts)]
         return np.stack([starts, stops], 1)[first_labels < stops]
 
-    def _batch(self, bounds: np.ndarray, rows: int, context: int) -> Batch:
-        windows = _padded([self.tokens[start:stop] for start, stop in bounds], rows, context)
-        counts = np.zeros(windows.shape, bool)
-        for row, span in enumerate(bounds):
-            first, last = self._turn_starts.searchsorted(span)
-            for start, stop in self.turns[first:last] - span[0]:
-                counts[row, start:stop] = True
-        batch = Batch.of(windows, continues=False)
-        batch.labels[~counts[:, 1:]] = IGNORED
-        return batch
+    def _rows_of(self, context: int) -> Rows:
+        if context not in self._rows:
+            usable = self._usable(context)
+            self._rows[context] = Rows.packed(usable, context) if self.packs else Rows.each(usable)
+        return self._rows[context]
+
+    def _batch(self, rows: list[np.ndarray], count: int, context: int) -> Batch:
+        """Each row is the bounds of its examples. An example's last token is only a label."""
+        tokens = np.zeros((count, context), np.int64)
+        labels = np.full_like(tokens, IGNORED)
+        positions = np.full_like(tokens, -1)
+        for row, examples in enumerate(rows):
+            used = 0
+            for start, stop in examples:
+                ids = self.tokens[start:stop].astype(np.int64)
+                check_ids(ids)
+                place = row, slice(used, used + len(ids) - 1)
+                tokens[place] = ids[:-1]
+                labels[place] = np.where(self._counts(start, stop), ids, IGNORED)[1:]
+                positions[place] = np.arange(len(ids) - 1)
+                used += len(ids) - 1
+        return Batch(tokens, labels, False, positions if self.packs else None)
+
+    def _counts(self, start: int, stop: int) -> np.ndarray:
+        counts = np.full(stop - start, self.turns is None)
+        if self.turns is not None:
+            first, last = self._turn_starts.searchsorted([start, stop])
+            for begin, end in self.turns[first:last] - start:
+                counts[begin:end] = True
+        return counts
 
 
-Corpus = Text | Conversations
+Corpus = Text | Examples
 
 
 def check_ids(tokens: np.ndarray) -> None:

@@ -2,11 +2,13 @@
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tp_layers.recipes.data.conversations import Conversation, Message
+from tp_layers.recipes.data.rendering import Renderer
 from tp_layers.recipes.errors import UserError
 
 _GENERATION_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -16,31 +18,71 @@ _STAND_IN = "\ue000\ue001\ue002"  # private-use characters, which no template wr
 class ChatTemplate:
     def __init__(self, inner: Any, template: str | dict[str, str], named: dict[str, str]) -> None:
         """`inner` is a tokenizers.Tokenizer. `named` has the template's bos_token and the like."""
-        from transformers import PreTrainedTokenizerFast
-
-        self._inner, self._named = inner, named
+        self._inner = inner
+        self._renderer = Renderer(inner, template, named)
         self._added = {id: token.content for id, token in inner.get_added_tokens_decoder().items()}
-        self._theirs = PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template)
+        self._eos = inner.token_to_id(named["eos_token"]) if "eos_token" in named else None
 
     def prompt(self, messages: list[Message]) -> list[int]:
-        text = self._apply(Conversation("", messages), add_generation_prompt=True)
+        text = self._renderer.render(Conversation("", messages), add_generation_prompt=True)
         return self._inner.encode(text, add_special_tokens=False).ids
 
     def encode(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and for each whether it is the assistant's."""
-        self._check_calls(conversation)
-        if self._has_markers(conversation):
-            found = self._apply(conversation, tokenize=True, return_assistant_tokens_mask=True)
-            return np.array(found["input_ids"], np.int32), np.array(found["assistant_masks"], bool)
-        text = self._apply(conversation)
+        """The ids, and for each whether it counts in the loss."""
+        text = self._renderer.render(conversation)
+        self._renderer.check_complete(conversation, text)
         encoding = self._inner.encode(text, add_special_tokens=False)
+        ids = np.array(encoding.ids, np.int32)
         starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
-        said = np.zeros(len(starts), bool)
-        for turn, message in enumerate(conversation.messages):
-            if message["role"] == "assistant":
-                start, stop = self._span(conversation, turn, text)
-                said |= (stops > start) & (starts < stop)
-        return np.array(encoding.ids, np.int32), said
+
+        def tokens_of(turn: int) -> np.ndarray:
+            start, stop = self._span(conversation, turn, text)
+            return np.flatnonzero((stops > start) & (starts < stop))
+
+        if _GENERATION_MARKER.search(self._renderer.source(conversation)):
+            said = self._between_markers(conversation, tokens_of)
+            if np.isin(ids[said], [self._eos, self.end_of_turn]).any():
+                return ids, said
+            answers = [tokens_of(turn) for turn in conversation.learnt]
+        else:
+            answers = [tokens_of(turn) for turn in conversation.learnt]
+            said = np.zeros(len(ids), bool)
+            said[np.concatenate(answers)] = True
+        lasts = [answer[-1] for answer in answers if len(answer)]
+        return self._with_stops(conversation.place, ids, said, lasts)
+
+    def _between_markers(
+        self, conversation: Conversation, tokens_of: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """What {% generation %} encloses, but for the answers that are not to be learnt."""
+        options = {"tokenize": True, "return_assistant_tokens_mask": True}
+        said = np.array(self._renderer.render(conversation, **options)["assistant_masks"], bool)
+        roles = [message["role"] for message in conversation.messages]
+        turns = [turn for turn, role in enumerate(roles) if role == "assistant"]
+        if len(turns) == len(conversation.learnt):
+            return said
+        # Markers may enclose more than an answer, so each run of tokens goes with those it touches.
+        runs = np.cumsum(np.diff(said, prepend=False) & said)
+        wanted, unwanted = np.zeros((2, len(said)), bool)
+        for turn in turns:
+            (wanted if turn in conversation.learnt else unwanted)[tokens_of(turn)] = True
+        return said & ~unwanted & np.isin(runs, runs[said & wanted])
+
+    def _with_stops(
+        self, place: str, ids: np.ndarray, said: np.ndarray, lasts: list[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A model must learn to stop. `lasts` has each answer's last token. If the template puts
+        no token there, the tokenizer's end token follows."""
+        if self.end_of_turn is not None:
+            said[lasts] = True
+            return ids, said
+        if self._eos is None:
+            raise UserError(
+                f"{place}: the chat template ends an answer with no token, and the tokenizer has "
+                "no eos_token to add, so a model could not learn to stop"
+            )
+        after = np.array(lasts, int) + 1
+        return np.insert(ids, after, self._eos), np.insert(said, after, True)
 
     @property
     def end_of_turn(self) -> int | None:
@@ -50,7 +92,7 @@ class ChatTemplate:
     def _ending(self) -> tuple[str, str, int | None]:
         """What follows a last answer: up to its first added token, after that, and that token."""
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
-        rest = self._apply(Conversation("", exchange)).partition(_STAND_IN)[2]
+        rest = self._renderer.render(Conversation("", exchange)).partition(_STAND_IN)[2]
         for id in self._inner.encode(rest, add_special_tokens=False).ids:
             if (token := self._added.get(id, "")).strip() and token in rest:
                 before, _, after = rest.partition(token)
@@ -63,7 +105,7 @@ class ChatTemplate:
         messages, separator = conversation.messages, self._ending[1]
 
         def render(messages: list[Message], **options: bool) -> str:
-            return self._apply(conversation._replace(messages=messages), **options)
+            return self._renderer.render(conversation._replace(messages=messages), **options)
 
         prompt = render(messages[:turn], add_generation_prompt=True) if turn else None
         answered = render(messages[: turn + 1]).removesuffix(separator)
@@ -86,42 +128,11 @@ class ChatTemplate:
             )
         return start, stop
 
-    def _check_calls(self, conversation: Conversation) -> None:
-        """A template that knows no tools would teach an empty answer in place of each call."""
-        messages = [
-            {k: v for k, v in m.items() if k != "tool_calls"} for m in conversation.messages
-        ]
-        if messages == conversation.messages:
-            return
-        try:
-            without = self._apply(conversation._replace(messages=messages))
-        except UserError:  # it misses them
-            return
-        if without == self._apply(conversation):
-            raise UserError(f"{conversation.place}: the chat template leaves out the tool calls")
-
     def _after_end_of_turn(self, text: str) -> str:
         """`text` follows an answer. An earlier one may end with another token than the last."""
         if text.startswith(closing := self._ending[0]):
             return text[len(closing) :]
         return text.removeprefix(next((t for t in self._added.values() if text.startswith(t)), ""))
-
-    def _has_markers(self, conversation: Conversation) -> bool:
-        try:
-            template = self._theirs.get_chat_template(tools=conversation.tools)
-        except ValueError:
-            raise UserError("none of the tokenizer's chat templates is named 'default'") from None
-        return bool(_GENERATION_MARKER.search(template))
-
-    def _apply(self, conversation: Conversation, tokenize: bool = False, **options: bool) -> Any:
-        place, messages, tools = conversation
-        try:
-            return self._theirs.apply_chat_template(
-                messages, tools=tools, tokenize=tokenize, **options, **self._named
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"{place}{': ' * bool(place)}the chat template says: {cause}") from None
 
 
 def _shared_length(one: str, other: str) -> int:

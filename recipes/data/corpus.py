@@ -1,6 +1,8 @@
 """Tokens on disk, in Megatron's .bin/.idx format, with a description of what made them."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import shutil
@@ -9,7 +11,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch.distributed as dist
@@ -17,9 +19,10 @@ import xxhash
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from tqdm import tqdm
 
-from tp_layers.recipes.data.batches import Conversations, Corpus, Text, check_ids
+from tp_layers.recipes.data.batches import Corpus, Examples, Text, check_ids
 from tp_layers.recipes.data.documents import Document, read_documents
 from tp_layers.recipes.data.formats import refuse_lfs_pointer
+from tp_layers.recipes.data.index import dtype_of, read_bounds
 from tp_layers.recipes.data.prefixes import (
     DESCRIPTION,
     MASK,
@@ -34,10 +37,19 @@ from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.json_files import check_types, read_json
 
 FORMAT = 2
-_KEYS: dict[int, dict[str, Any]] = {  # of a description, by its format
-    1: {"tokens": int, "tokenizer": str},
-    2: {"tokens": int, "tokenizer": str, "chat": bool, "digest": str},
-}
+
+
+class _Description1(TypedDict):
+    tokens: int
+    tokenizer: str
+
+
+class _Description2(_Description1):
+    chat: bool
+    digest: str
+
+
+_KEYS = {1: _Description1, 2: _Description2}  # by format
 
 
 def prepare(data: str, prefix: str, tokenizer: Tokenizer, field: str, replace: bool = True) -> int:
@@ -60,7 +72,7 @@ def prepare(data: str, prefix: str, tokenizer: Tokenizer, field: str, replace: b
             "tokens": count,
             "tokenizer": tokenizer.fingerprint,
             "chat": chat,
-            "digest": _digest(draft, _open(draft, chat)),
+            "digest": _digest(draft, chat),
             "read": {listing.name(source.path): source.format for source in listing.sources},
             "skipped": {listing.name(path): reason for path, reason in listing.skipped.items()},
         }
@@ -83,7 +95,7 @@ def open_corpus(prefix: str, tokenizer: Tokenizer) -> Corpus:
 def digest(prefix: str) -> str:
     """Of all that training reads. Refuses a corpus that has changed since it was prepared."""
     corpus, description = _open_described(prefix)
-    found = _digest(prefix, corpus)
+    found = _digest(prefix, isinstance(corpus, Examples))
     if description.get("digest", found) != found:
         raise UserError(f"{prefix} has changed since it was prepared, or is damaged")
     return found
@@ -171,7 +183,6 @@ def _open(prefix: str, chat: bool) -> Corpus:
             raise UserError(f"{prefix}{suffix} is missing")
     try:
         index = IndexedDataset(prefix, mmap=False).index
-        lengths = np.array(index.sequence_lengths) if chat else None
         count = int(index.sequence_lengths.sum(dtype=np.int64))
     except (AssertionError, KeyError, OverflowError, ValueError, struct.error) as error:
         _refuse_pointer(f"{prefix}.idx")
@@ -183,13 +194,18 @@ def _open(prefix: str, chat: bool) -> Corpus:
         _refuse_pointer(f"{prefix}.bin")
         raise UserError(f"{prefix}.bin has {size} bytes, but its index describes {expected}")
     tokens = np.memmap(f"{prefix}.bin", dtype, "r")
-    if lengths is None:
-        return Text(tokens)
+    if not chat:
+        return Text(tokens, functools.partial(_document_starts, prefix))
     edges = np.fromfile(prefix + MASK, "<i8")
     if not len(edges) or len(edges) % 2 or (np.diff(edges, prepend=0, append=count) < 0).any():
         raise UserError(f"{prefix}{MASK} is damaged")
-    stops = lengths.cumsum(dtype=np.int64)
-    return Conversations(tokens, np.stack([stops - lengths, stops], 1), edges.reshape(-1, 2))
+    return Examples(tokens, np.concatenate([*read_bounds(prefix)]), edges.reshape(-1, 2))
+
+
+def _document_starts(prefix: str) -> np.ndarray:
+    index = IndexedDataset(prefix, mmap=False).index
+    starts = np.concatenate([[0], index.sequence_lengths.cumsum(dtype=np.int64)])
+    return starts[index.document_indices]
 
 
 def _refuse_pointer(path: str) -> None:
@@ -197,15 +213,21 @@ def _refuse_pointer(path: str) -> None:
         refuse_lfs_pointer(Path(path), file.read(1024).decode("latin-1"))
 
 
-def _digest(prefix: str, corpus: Corpus) -> str:
+def _digest(prefix: str, chat: bool) -> str:
     """XXH3 is as fast as a disk. It is for accidents and edits, not for forgery."""
-    dtype = corpus.tokens.dtype
+    dtype = dtype_of(prefix)
     hashed = xxhash.xxh3_128(dtype.name.encode())
-    with open(f"{prefix}.bin", "rb") as file:  # not the map, whose pages would count as ours
-        while block := file.read(1 << 20):
-            check_ids(np.frombuffer(block, dtype))
+    for block in _blocks(f"{prefix}.bin"):
+        check_ids(np.frombuffer(block, dtype))
+        hashed.update(block)
+    if chat:
+        bounds = (block.astype("<i8").tobytes() for block in read_bounds(prefix))
+        for block in itertools.chain(bounds, _blocks(prefix + MASK)):
             hashed.update(block)
-    if isinstance(corpus, Conversations):
-        for table in (corpus.bounds, corpus.turns):
-            hashed.update(table.astype("<i8").tobytes())
     return f"xxh3-128:{hashed.hexdigest()}"
+
+
+def _blocks(path: str) -> Iterator[bytes]:
+    """Read, and not mapped, since a map's pages would count as this process's."""
+    with open(path, "rb") as file:
+        yield from iter(functools.partial(file.read, 1 << 20), b"")

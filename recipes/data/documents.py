@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tp_layers.recipes.data import records
+from tp_layers.recipes.data import layouts, records
 from tp_layers.recipes.data.conversations import Conversation, conversation_of
 from tp_layers.recipes.data.formats import RECORD_READERS, TEXT
 from tp_layers.recipes.data.records import Record
@@ -15,6 +15,8 @@ from tp_layers.recipes.streams import Advance
 from tp_layers.recipes.text_files import read_blocks
 
 _BLOCK = 1 << 16
+_FIELDS_SHOWN = 12
+_LISTS = [layout[0] for layout in layouts.LAYOUTS if len(layout) == 1]
 
 
 class Document(NamedTuple):
@@ -38,17 +40,24 @@ def read_documents(
             source.unused += 1
         else:
             source.documents += 1
+            if isinstance(document, Conversation) and len(source.unread) < _FIELDS_SHOWN:
+                known = layouts.fields_read(records.require_field(field, record.fields, "").lower())
+                source.unread |= {name for name in record.fields if name.lower() not in known}
             yield document
 
 
 def _document_of(record: Record, field: str) -> Document | Conversation | None:
     place, name = record.place, records.require_field(field, record.fields, record.place)
-    if (value := record.fields[name]) in (None, ""):
+    value = record.fields[name]
+    # A field that --field names is text, unless it holds messages or their JSON.
+    is_json = name.lower() in _LISTS and isinstance(value, str) and value.startswith("[")
+    is_list = isinstance(value, list) and all(isinstance(m, dict) for m in value[:1])
+    is_found = name.lower() != field.lower()
+    if is_json or is_list or (is_found and not (name.lower() in _LISTS and isinstance(value, str))):
+        fields = {key.lower(): each for key, each in record.fields.items()}
+        return conversation_of(fields, name.lower(), place)
+    if value in (None, ""):
         return None
-    # A table without nested columns holds messages as JSON text.
-    is_json = name.lower() == records.MESSAGES and isinstance(value, str) and value[0] == "["
-    if is_json or (isinstance(value, list) and all(isinstance(m, dict) for m in value[:1])):
-        return conversation_of(value, record.fields.get("tools"), place)
     if not isinstance(value, str):
         raise UserError(
             f"{place}: field {name!r} must be a string or a list of messages, "

@@ -52,7 +52,8 @@ def format_of(path: Path, field: str) -> str:
         return "Parquet"
     if re.match(rb"ARROW1\0\0|\xff{4}...\0", head, re.DOTALL):
         return "Arrow"
-    if "\0" in text or head.startswith(b"%PDF-"):
+    is_garbled = b"\0" in head and "\ufffd" in text[: 1 << 12]  # it only starts like UTF-16
+    if "\0" in text or is_garbled or head.startswith(b"%PDF-"):
         _refuse_binary(path, head, named)
         return named or TEXT  # damaged, and its reader will say where
     if not field:

@@ -4,11 +4,11 @@ import reprlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from tp_layers.recipes.data import layouts
 from tp_layers.recipes.errors import UserError, did_you_mean
 
 LIMIT = 32_000_000  # characters in a record, which is held in memory whole
 DEFAULT_FIELD = "text"
-MESSAGES = "messages"
 
 
 class Record(NamedTuple):
@@ -20,8 +20,10 @@ def find_field(field: str, names: Collection[str]) -> str | None:
     """As `names` spells it, in whatever case. Conversations need no --field."""
     if field in names:
         return field
-    wanted = (field, MESSAGES) if field == DEFAULT_FIELD else (field,)
-    return next((name for one in wanted for name in names if name.lower() == one.lower()), None)
+    spelled = {name.lower(): name for name in names}
+    if field.lower() in spelled or field != DEFAULT_FIELD:
+        return spelled.get(field.lower())
+    return spelled.get(layouts.first_field(spelled) or "")
 
 
 def require_field(field: str, names: Collection[str], place: str) -> str:

@@ -1,10 +1,10 @@
 """Which files `--data` stands for, which it leaves out, and why."""
 
 import collections
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from tp_layers.recipes.data.formats import TEXT, NotData, format_by_name, format_of
@@ -22,15 +22,16 @@ _METADATA = re.compile(r"(dataset[-_](infos?|dict|metadata)|state)\.json")
 _LINES_SHOWN = 12
 
 
-@dataclass
+@dataclasses.dataclass
 class Source:
     path: Path
     format: str
     documents: int = 0
-    unused: int = 0  # records without text, or without a turn of the assistant's
+    unused: int = 0  # records without text, or without an answer to learn
+    unread: set[str] = dataclasses.field(default_factory=set)  # fields beside its conversations
 
 
-@dataclass
+@dataclasses.dataclass
 class Listing:
     data: Path
     sources: list[Source]
@@ -46,6 +47,8 @@ class Listing:
                 line += f": {count:,} record{'s' * (count != 1)}"
             if unused := sum(source.unused for source in sources):
                 line += f", and {unused:,} with nothing to learn from"
+            if unread := sorted({name for source in sources for name in source.unread}):
+                line += f"; fields not used: {', '.join(unread)}"
             lines.append(line)
         for reason, paths in _grouped([(why, path) for path, why in self.skipped.items()]):
             lines.append(f"skipped {self._names(paths)}: {reason}")

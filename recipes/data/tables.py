@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tp_layers.recipes.data import records
+from tp_layers.recipes.data import layouts, records
 from tp_layers.recipes.data.records import Record, find_field, require_field
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.streams import Advance, open_bytes
@@ -125,11 +125,14 @@ def _has_literal_quotes(head: str) -> bool:
 def read_parquet_records(path: Path, field: str, advance: Advance) -> Iterator[Record]:
     import pyarrow.parquet
 
+    names: list[str] = []
+
     def batches(stream: io.BufferedReader) -> Iterator[Any]:
         file = pyarrow.parquet.ParquetFile(
             stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
         columns, first = _columns(field, file.schema_arrow.names, path), 1
+        names.extend(file.schema_arrow.names)
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             chunks = (group.column(number) for number in range(group.num_columns))
@@ -142,12 +145,14 @@ def read_parquet_records(path: Path, field: str, advance: Advance) -> Iterator[R
             first += group.num_rows
 
     with open_bytes(path, advance) as stream:
-        yield from _rows(batches(stream), path)
+        yield from _rows(batches(stream), names, path)
 
 
 def read_arrow_records(path: Path, field: str, advance: Advance) -> Iterator[Record]:
     """A Feather file, or the stream that the `datasets` library saves."""
     import pyarrow.ipc
+
+    names: list[str] = []
 
     def batches(stream: io.BufferedReader) -> Iterator[Any]:
         if stream.peek(6).startswith(b"ARROW1"):
@@ -156,27 +161,38 @@ def read_arrow_records(path: Path, field: str, advance: Advance) -> Iterator[Rec
         else:
             found = file = pyarrow.ipc.open_stream(stream)
         columns = _columns(field, file.schema.names, path)
+        names.extend(file.schema.names)
         yield from (batch.select(columns) for batch in found)
 
     with open_bytes(path, advance) as stream:
-        yield from _rows(batches(stream), path)
+        yield from _rows(batches(stream), names, path)
 
 
 def _columns(field: str, names: list[str], path: Path) -> list[str]:
     found = require_field(field, names, str(path))
-    return [name for name in names if name in (found, "tools")]
+    wanted = layouts.fields_read(found.lower())
+    return [name for name in names if name.lower() in wanted]
 
 
-def _rows(batches: Iterable[Any], path: Path) -> Iterator[Record]:
+def _without_padding(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return list(map(_without_padding, value)) if isinstance(value, list) else value
+
+
+def _rows(batches: Iterable[Any], names: list[str], path: Path) -> Iterator[Record]:
+    """`names` has all columns once a batch has come. Those that were not read are None."""
     import pyarrow
 
     number = 0
     try:
         for batch in batches:
             batch.validate(full=True)
-            for row in batch.to_pylist():
+            for row in batch.to_pylist(maps_as_pydicts="lossy"):
                 number += 1
-                yield Record(f"{path}, row {number}", row)
+                fields = {name: _without_padding(row.get(name)) for name in names}
+                yield Record(f"{path}, row {number}", fields)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{path}: the table is damaged or incomplete ({cause})") from None

@@ -61,18 +61,14 @@ class Tokenizer:
 
     def decode_stream(self, prompt: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
         """The text of `ids` after `prompt`, each character as soon as it is whole."""
-        # A token's spelling can depend on those before it, so the last ones said stay in view.
-        said, unsaid = list(prompt), list[int]()
-
-        def news() -> str:
-            return self.decode(said + unsaid)[len(self.decode(said)) :]
-
+        stream = tokenizers.decoders.DecodeStream(list(prompt), skip_special_tokens=True)
+        unsaid = []
         for id in ids:
             unsaid.append(id)
-            if (text := news()) and not text.endswith("\ufffd"):
+            if text := stream.step(self._inner, id):
+                unsaid.clear()
                 yield text
-                said, unsaid = unsaid, []
-        if text := news():
+        if text := self.decode(unsaid):  # it ends inside a character
             yield text
 
     def count_bytes(self, ids: np.ndarray) -> int:

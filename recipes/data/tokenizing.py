@@ -1,17 +1,15 @@
 """Documents or conversations into a new .bin/.idx pair."""
 
 import itertools
-from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from tp_layers.recipes.data.conversations import Conversation
 from tp_layers.recipes.data.documents import Document
+from tp_layers.recipes.data.index import write_pair
 from tp_layers.recipes.data.pieces import Piece, cut_into_pieces
 from tp_layers.recipes.data.prefixes import MASK
 from tp_layers.recipes.data.tokenizer import Tokenizer
@@ -27,20 +25,12 @@ def write_tokens(
     if (first := next(documents, None)) is None:
         return 0
     dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.int32
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype)
-    builder.sequence_lengths, builder.document_indices = array("i"), array("q", [0])  # not lists
     alike = _all_like(first, documents)
     if isinstance(first, Conversation):
         sequences = _of_conversations(alike, tokenizer, Path(prefix + MASK))
     else:
         sequences = _of_texts(alike, tokenizer)
-    with builder.data_file:
-        for ids, ends_document in sequences:
-            builder.add_item(torch.from_numpy(ids))
-            if ends_document:
-                builder.end_document()
-        builder.finalize(f"{prefix}.idx")
-    return sum(builder.sequence_lengths)
+    return write_pair(prefix, sequences, dtype)
 
 
 def _all_like(first: Document | Conversation, others: Iterable[Any]) -> Iterator[Any]:

@@ -58,8 +58,12 @@ def run_batch(module: Any, batch: Batch, micro_batch: int, carry: Carry, train: 
             "pass the tokenizer that made it as --tokenizer"
         )
     copies = parallel_state.get_data_parallel_world_size()
-    whole = torch.from_numpy(np.stack([batch.tokens, batch.labels], 1))  # [sequences, 2, context]
-    share = whole.chunk(copies)[parallel_state.get_data_parallel_rank()]
+    planes = [batch.tokens, batch.labels] + [batch.positions] * (batch.positions is not None)
+    whole = torch.from_numpy(np.stack(planes, 1))  # type: ignore[arg-type]
+    share = whole.chunk(copies)[
+        parallel_state.get_data_parallel_rank()
+    ]  # [sequences, 2 or 3, context]
+    on_host = share.split(micro_batch or len(share))
     micro_batches = share.to(device).split(micro_batch or len(share))
     totals = torch.zeros(2, device=device)
     # Megatron averages over micro-batches and copies. This makes that the mean over all labels.
@@ -73,6 +77,8 @@ def run_batch(module: Any, batch: Batch, micro_batch: int, carry: Carry, train: 
         if model.shape.kind == "lstm":
             output, (h, c) = module(tokens, labels, carry.get(index))
             carry[index] = h.detach(), c.detach()
+        elif batch.positions is not None:
+            output = module(tokens, labels, packed=on_host[index][:, 2])
         else:
             output = module(tokens, labels)
 
@@ -111,6 +117,7 @@ def evaluate(model: LanguageModel, batches: Iterable[Batch], micro_batch: int) -
 
 class StepResult(NamedTuple):
     loss: float
+    labels: int  # that count in it
     grad_norm: float | None  # None when fp16 overflowed and the step was skipped
     lr: float
     stop: bool  # some rank asked to
@@ -207,7 +214,8 @@ class Engine:
         loss, stops = float(shared[0] / shared[1]), float(shared[2])
         lr = self.adams[0].param_groups[0]["lr"]
         load = None if self._load is None else relative_load(shared[3:].view_as(counts).cpu())
-        return StepResult(loss, float(grad_norm) if updated else None, lr, stops > 0, load)
+        norm = float(grad_norm) if updated else None
+        return StepResult(loss, int(shared[1]), norm, lr, stops > 0, load)
 
 
 def _optimizer_config(recipe: Recipe, is_split: bool) -> OptimizerConfig:

@@ -21,7 +21,7 @@ from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.launch import STOP_SIGNALS
 from tp_layers.recipes.recipe import Recipe
 from tp_layers.recipes.run_folder import RunFolder
-from tp_layers.recipes.sampling import continue_text
+from tp_layers.recipes.sampling import sample_text
 from tp_layers.recipes.train.engine import Engine, StepResult, evaluate, runtime_of
 from tp_layers.recipes.train.state import restore_state, save_state
 from tp_layers.recipes.train.watch import Watcher
@@ -94,7 +94,8 @@ class Trainer:
         runtime = runtime_of(self.recipe)._replace(sequence_parallel=False, recompute="none")
         twin = build_model(self.recipe.model, runtime, self.device, None)
         twin.load_state_dict(self.engine.model.state_dict())
-        return continue_text(twin, tokenizer, "", self.recipe.sample_tokens, 0.8, self.recipe.seed)
+        question = self.held_out.question(self.recipe.context)
+        return sample_text(twin, tokenizer, question, self.recipe.sample_tokens, self.recipe.seed)
 
     def say(self, line: str) -> None:
         if self.watcher:
@@ -110,6 +111,7 @@ class Trainer:
             "grad_norm": result.grad_norm,
             "lr": result.lr,
             "tokens_per_s": self.recipe.batch * self.recipe.context / seconds,
+            "counted_tokens": result.labels,
             "backend": busiest_backend(),
         }
         if result.expert_load is not None:

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-import transformers
 
 from tp_layers.recipes import inference
 from tp_layers.recipes.checkpoint.origin import Origin
@@ -36,29 +35,22 @@ def greedy(folder, ids, count=12):
 
 
 @pytest.mark.parametrize(
-    "penalty, temperature, k, p",
+    "sampling, wanted",
     [
-        (1.0, 0.7, 0, 1.0),
-        (1.3, 1.0, 5, 1.0),
-        (1.0, 1.5, 0, 0.6),
-        (0.8, 0.7, 9, 0.9),
-        (1.0, 1.0, 99, 0),
+        (Sampling(temperature=1), [8, 4, 2, 1]),
+        (Sampling(temperature=0.5), [64, 16, 4, 1]),
+        (Sampling(temperature=0), [1, 0, 0, 0]),
+        (Sampling(temperature=1, top_k=3), [8, 4, 2, 0]),
+        (Sampling(temperature=1, top_p=0.7), [8, 4, 0, 0]),
+        (Sampling(temperature=1, top_k=2, top_p=0.6), [1, 0, 0, 0]),
+        (Sampling(repetition_penalty=3, temperature=1), [2, 4, 2, 1]),
     ],
 )
-def test_the_chances_are_those_of_transformers(penalty, temperature, k, p):
-    logits = torch.randn(50, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    earlier = [logits.argmax().item(), logits.argmin().item()] * 2
-    steps = transformers.LogitsProcessorList(
-        [
-            transformers.RepetitionPenaltyLogitsProcessor(penalty),
-            transformers.TemperatureLogitsWarper(temperature),
-            transformers.TopKLogitsWarper(k or 50),
-            transformers.TopPLogitsWarper(p),
-        ]
+def test_the_chances(sampling, wanted):
+    logits = torch.tensor([8.0, 4, 2, 1]).log()
+    torch.testing.assert_close(
+        sampling.probabilities(logits, [0]), torch.tensor(wanted) / sum(wanted)
     )
-    wanted = steps(torch.tensor([earlier]), logits[None])[0].softmax(0)
-    got = Sampling(penalty, temperature, k, p).probabilities(logits, earlier)
-    torch.testing.assert_close(got, wanted)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ for name in (
     "tp_layers.recipes.inference",
     "tp_layers.recipes.train.command",
     "tp_layers.recipes.verify.command",
+    "transformers.generation.logits_process",
+    "transformers.models.mistral.configuration_mistral",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
 ):

@@ -75,17 +75,17 @@ def test_an_index_may_be_laid_out_anew(tmp_path):
 @pytest.mark.parametrize(
     "path, value, message",
     [
-        ("step", "2", "step must be of type int, got '2'"),
+        ("step", "2", "Expected `int`, got `str` - at `..step`"),
         ("updates", -1, "-1 updates in 2 steps"),
-        ("files", [], "files must be of type dict"),
+        ("files", [], "Expected `object`, got `array` - at `..files`"),
         ("model heads", "4", "model.heads must be of type int"),
         ("model heads", 0, "model.heads must be at least 1"),
-        ("loss_scaler", {"scale": "x"}, "loss_scaler.scale must be of type float"),
-        ("tensors weight/embedding.weight", None, "must be of type dict, got None"),
+        ("loss_scaler", {"scale": "x"}, "Expected `float`.*loss_scaler.scale"),
+        ("tensors weight/embedding.weight", None, "got `null` - at `..tensors"),
         ("tensors weight/embedding.weight dim", 7, "do not fit together"),
         ("tensors weight/embedding.weight blocks", 0, "do not fit together"),
         ("tensors weight/embedding.weight files", [], "do not fit together"),
-        ("tensors weight/embedding.weight files", [3], r"files\[0\] must be of type str"),
+        ("tensors weight/embedding.weight files", [3], r"Expected `str`.*files\[0\]"),
         ("tensors weight/embedding.weight files", ["gone"], "gone is missing"),
     ],
 )

@@ -36,6 +36,21 @@ MODELS = {
         "rope_scaling": {"rope_type": "llama3", **LLAMA3},
     },
     "linear": {"rope_parameters": {"rope_type": "linear", "factor": 3, "rope_theta": 500.0}},
+    "llama3 with other turns": {
+        "rope_scaling": {"type": "llama3", **LLAMA3, "high_freq_factor": 8.0}
+    },
+    "yarn with other turns": {
+        "rope_scaling": {"type": "yarn", **STRETCHED, "beta_fast": 2, "attention_factor": 1.5}
+    },
+    "dynamic": {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+    "longrope": {
+        "rope_scaling": {
+            "type": "longrope",
+            **STRETCHED,
+            "short_factor": [1.0] * 4,
+            "long_factor": [1.0, 2.0, 3.0, 4.0],
+        }
+    },
     "mistral": {"model_type": "mistral", "sliding_window": 5},
     "qwen2 with yarn": {
         "model_type": "qwen2",
@@ -226,9 +241,8 @@ def test_a_rank_reads_only_its_slices(made):
     [
         ({"model_type": "t5"}, "model_type = 't5' is not supported"),
         ({"model_type": ["llama"]}, "model_type = .* is not supported"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
-        ({"rope_scaling": {"type": "llama3", **LLAMA3, "high_freq_factor": 8.0}}, "high_freq"),
-        ({"rope_scaling": {"type": "yarn", **STRETCHED, "beta_fast": 16}}, "beta_fast = 16"),
+        ({"rope_scaling": {"type": "spiral", "factor": 2.0}}, "'spiral' is not supported"),
+        ({"rope_scaling": {"type": "yarn", **STRETCHED, "beta_fast": "x"}}, "transformers refuses"),
         ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor must be a positive float"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"factor": 2.0}}, "no rope_type that would use it"),
@@ -289,11 +303,11 @@ def test_defaults_are_those_of_transformers():
         ("adapter_config.json", "{}", "merge it"),
         ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("model.safetensors", "", "is damaged"),
-        ("model.safetensors.index.json", '{"weight_map": []}', "weight_map must be of type dict"),
+        ("model.safetensors.index.json", '{"weight_map": []}', "Expected `object`.*weight_map"),
         (
             "model.safetensors.index.json",
             '{"weight_map": {"a": 1}}',
-            "weight_map.a must be of type str",
+            "Expected `str`.*weight_map",
         ),
         ("model.safetensors.index.json", '{"weight_map": {"a": "b"}}', "the shard b is missing"),
         ("pytorch_model.bin", "", "no safetensors weights"),

@@ -42,9 +42,19 @@ ANSWERS = "yes<end>|why/ né <end>"
 TEMPLATES = {  # and what counts of chat("yes", "yes", "user: no", "why/ né ")
     "plain": (PLAIN, ANSWERS),
     "with markers": (MARKED, ANSWERS),
-    "markers decide": (template("{% generation %}!{% endgeneration %}{{ m.content }}"), "!|!"),
+    "markers decide": (
+        template("{{ m.content }}{% generation %}!<end>{% endgeneration %}"),
+        "!<end>|!<end>",
+    ),
+    "markers leave out the end": (
+        template("{% generation %}{{ m.content }}{% endgeneration %}<end>"),
+        ANSWERS,
+    ),
     "trims": (template("{{ m.content | trim }} </s>"), "yes </s>|why/ né </s>"),
-    "has no end token": (template("{{ m.content }}", "{{ m.content }}"), "yes\n|why/ né \n"),
+    "has no end token": (
+        template("{{ m.content }}", "{{ m.content }}"),
+        "yes\n</s>|why/ né \n</s>",
+    ),
     "always ends with a header": (template(after="next: "), ANSWERS),
     "prompts with more than it keeps": (template(prompt="think: "), ANSWERS),
     "drops earlier reasoning": (
@@ -111,9 +121,10 @@ def test_conversations_as_people_have_them(tmp_path, prepare_chats, capsys):
     messages += [{"role": "tool", "content": "result"}, {"role": "assistant", "content": "a"}]
     table = pyarrow.Table.from_pylist([{"messages": messages, "tools": '[{"name": "f"}]'}])
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    calling = "{{ m.tool_calls[0].function.arguments.x if 'tool_calls' in m else m.content }}<end>"
+    calling = "{{ m.tool_calls[0].function | tojson if 'tool_calls' in m else m.content }}<end>"
     data = prepare_chats(tmp_path / "a.parquet", "{{ tools | tojson }}" + template(calling))
-    assert answers(data) == "1<end>|a<end>" and spelled(data.tokens).startswith('[{"name": "f"}]')
+    assert answers(data) == '{"name": "f", "arguments": {"x": 1}}<end>|a<end>'
+    assert spelled(data.tokens).startswith('[{"name": "f"}]')
 
 
 @pytest.mark.parametrize(
@@ -122,17 +133,17 @@ def test_conversations_as_people_have_them(tmp_path, prepare_chats, capsys):
         (chat("q", "a"), None, "has no chat template"),
         (chat("q", "a"), "{{ raise_exception('no') }}", "record 1: the chat template says: no"),
         (chat("q", "a"), "{% if %}", "record 1: the chat template says"),
-        (chat("q", "a"), "{{ messages[0].content }}", "record 1: the chat template leaves out"),
-        (chat("q", "a", "r", "b"), "{{ messages[-1].content }}", "cannot tell where.*message 2"),
+        (chat("q", "a"), "{{ messages[0].content }}", "record 1: .* leaves out .* message 2"),
+        (chat("q", "a", "r", "b"), "{{ messages[-1].content }}", "leaves out .* message 1 .user."),
         (chat("q", 1), PLAIN, "message 2: the content must be text, got 1"),
         (chat([{"type": "image"}], "a"), PLAIN, "message 1: the content must be text"),
         (chat("q", "\ud800"), PLAIN, "surrogate"),
         (chat("q" * 2000, "a"), PLAIN, "may have 1,000 characters"),
         ([*chat("q"), "a"], PLAIN, "message 2: expected a role and a content"),
         ([{"role": [], "content": "a"}], PLAIN, "message 1: expected a role and a content"),
-        ([{"role": "Assistant", "content": "a"}], PLAIN, "did you mean 'assistant'"),
-        ([{"role": "assistant", "content": "a", "weight": 0}], PLAIN, "'weight' is not supported"),
-        ([{"role": "assistant", "tool_calls": [{}]}], PLAIN, "leaves out the tool calls"),
+        ([{"role": "asistant", "content": "a"}], PLAIN, "did you mean 'assistant'"),
+        ([{"role": "assistant", "content": "a", "weight": 0.5}], PLAIN, "'weight' must be 0 or 1"),
+        ([{"role": "assistant", "tool_calls": [{}]}], PLAIN, "a tool call must have a name"),
         ("[{'role'", PLAIN, "not valid JSON"),
         ("[" * 100_000, PLAIN, "nested too deeply"),
     ],
@@ -164,7 +175,15 @@ def test_each_row_is_one_conversation_cut_to_the_context(prepare_chats):
         data.split(Recipe(batch=1, context=8))
 
 
-def test_train_and_eval_give_the_loss_of_transformers(tmp_path, write_tokenizer):
+@pytest.mark.parametrize(
+    "model, layout",
+    [
+        ("llama-tiny", "--micro-batch 1"),
+        ("llama-tiny --model.window 9", "--pack --tp 2 --recompute full"),
+        ("gpt-tiny --model.bias", "--pack --pp 2 --micro-batch 1"),
+    ],
+)
+def test_train_and_eval_give_the_loss_of_transformers(tmp_path, write_tokenizer, model, layout):
     """Answers differ in length, so a mean of the micro-batches' means would differ."""
     folder = write_tokenizer(chat_template=PLAIN, bos_token="<s>")
     chats = [chat("q", "a"), chat("", "much longer an answer"), chat("a", "b", "c", "déjà")]
@@ -172,8 +191,8 @@ def test_train_and_eval_give_the_loss_of_transformers(tmp_path, write_tokenizer)
     (file := tmp_path / "a.json").write_text(json.dumps([{"messages": m} for m in chats]))
     corpus.prepare(str(file), str(data := tmp_path / "ready"), load_tokenizer(str(folder)), "text")
     bare = shutil.copy(folder / "tokenizer.json", tmp_path)  # so that no job imports transformers
-    options = "--micro-batch 1 --context 64 --steps 1 --lr 0 --tokenizer", [bare], "--data", data
-    run("train llama-tiny", SMALL, *options, "--out", out := tmp_path / "run", ranks=2).ok()
+    options = layout, "--context 96 --steps 1 --lr 0 --tokenizer", [bare], "--data", data
+    run("train", model, SMALL, *options, "--out", out := tmp_path / "run", ranks=2).ok()
 
     export(Export(str(out)))
     model, tokenizer = (
@@ -205,3 +224,12 @@ def test_train_and_eval_give_the_loss_of_transformers(tmp_path, write_tokenizer)
     assert held_out["bits_per_byte"] == pytest.approx(wanted[2] * 4 / math.log(2) / 3, rel=1e-5)
     scores = json.loads(run("eval", out, "--data", data).ok())
     assert scores["loss"] == pytest.approx(their_loss(chats).item(), rel=1e-5)
+
+
+def test_the_closing_sample_answers_a_held_out_question(tmp_path, write_tokenizer):
+    folder = write_tokenizer(chat_template=PLAIN, bos_token="<s>")
+    chats = [chat(f"q{number}", "aaa") for number in range(10)]
+    (file := tmp_path / "a.json").write_text(json.dumps([{"messages": m} for m in chats]))
+    options = "--context 32 --steps 40 --lr 0.02 --sample-tokens 9 --tokenizer", folder
+    result = run("train llama-tiny", SMALL, *options, "--data", file, "--out", tmp_path / "run")
+    assert "sample:\nuser: q9\nassistant: aa" in result.ok() + result.err

@@ -11,11 +11,15 @@ import tracemalloc
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from tp_layers.recipes.data import records
+from tp_layers.recipes.data.index import write_pair
 from tp_layers.recipes.errors import UserError
 from tp_layers.recipes.streams import zstd
 
@@ -212,6 +216,25 @@ def test_preparing_streams(tmp_path, prepared, peak_memory, name, start, repeate
         file.writelines([start, *[repeated] * 700, end])
     assert len(prepared(tmp_path / name).tokens) >= 7_000_000
     assert peak_memory() < 4 << 20
+
+
+def test_the_index_is_megatrons_and_takes_no_memory(tmp_path, peak_memory):
+    def sequences(count):
+        return ((np.arange(n % 5), n % 3 == 2) for n in range(count))
+
+    builder = IndexedDatasetBuilder(f"{tmp_path}/theirs.bin", np.uint16)
+    for ids, ends_document in sequences(30):
+        builder.add_item(torch.from_numpy(ids))
+        if ends_document:
+            builder.end_document()
+    builder.finalize(f"{tmp_path}/theirs.idx")
+    write_pair(f"{tmp_path}/ours", sequences(30), np.uint16)
+    for suffix in ("bin", "idx"):
+        assert (tmp_path / f"ours.{suffix}").read_bytes() == (
+            tmp_path / f"theirs.{suffix}"
+        ).read_bytes()
+    write_pair(f"{tmp_path}/many", sequences(60_000), np.uint16)
+    assert peak_memory() < 400_000
 
 
 @pytest.mark.parametrize("name, start", [("a.jsonl", b'{"text": "'), ("a.csv", b'text\n"')])
