@@ -21,6 +21,7 @@ from tp_layers import ColumnParallelLinear
 from ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PUBLIC = (
     "tp_layers",
     "tp_layers.kernels",
@@ -54,11 +55,20 @@ def test_the_public_surface_is_as_promised():
 
 
 def test_the_user_docs_show_every_public_name():
-    pages = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/architecture.md"}
-    text = "".join(page.read_text() for page in pages)
+    text = "".join(page.read_text() for page in PAGES if page.name != "architecture.md")
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
     names = {line.partition("(")[0].rpartition(".")[2] for line in public_surface()}
     assert names - set(re.findall(r"\w+", code)) == set()
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_docs_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 def test_a_state_dict_of_format_1_loads():
@@ -214,8 +224,8 @@ def run_example(source):
 
 
 EXAMPLES = {
-    f"{page.name} {number}": source
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    f"{page.relative_to(ROOT)} {number}": source
+    for page in PAGES
     for number, source in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 

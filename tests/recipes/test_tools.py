@@ -63,7 +63,8 @@ def installed(folder, source):
     ],
 )
 def test_the_docs_backend_passes_and_a_planted_fault_does_not(tmp_path, plant, verdict):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/reference/kernels.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     (source,) = (block for block in blocks if "class MyBackend" in block)
     result = run(
         "verify --backend mine", ranks=2, prepare=installed(tmp_path, f"{source}        {plant}\n")

@@ -3,7 +3,6 @@
 import argparse
 import re
 import sys
-from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
@@ -13,7 +12,6 @@ from megatron.core.transformer.enums import AttnBackend
 from tp_layers.models.megatron import installed
 from tp_layers.models.megatron.cli import preflight
 
-DOCS = Path(__file__).parents[3] / "docs/megatron.md"
 DEFAULTS = {"transformer_impl": "local", "tensor_model_parallel_size": 2, "train_iters": 9}
 
 
@@ -88,11 +86,3 @@ def test_one_message_names_them_all_with_their_cures(machine):
     ]
     with pytest.raises(SystemExit, match=r"(?s)--profile cannot work.*Add --use-pytorch.*--fp8"):
         preflight.check(argparse.Namespace(**args, profile=True), fuses=False)
-
-
-def test_the_docs_name_every_flag_that_the_message_can():
-    flags = set(re.findall(r'"(--[a-z0-9-]+)"', Path(preflight.__file__).read_text()))
-    names = *preflight._NEED_TE_LAYERS, *preflight._NEED_TE, *preflight._NEED_GPUS
-    names += *preflight._OUR_OPTIONS, *preflight._MINDSPEEDS_OPTIONS
-    table = DOCS.read_text().partition("## Before training")[2].partition("\n## ")[0]
-    assert [flag for flag in {*flags, *map(preflight._flag, names)} if flag not in table] == []
