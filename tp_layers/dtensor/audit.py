@@ -223,8 +223,8 @@ class _Audit(TorchFunctionMode):
     def refusal(self, name: str, problem: str, layout: Layout) -> ValueError:
         if layout.kind in (Kind.FEATURES, Kind.HEADS, Kind.PROVEN):
             cure = (
-                "use 'colwise_gather_output' before it and 'rowwise_split_input' after it, or "
-                "leave those layers out of the plan"
+                "pass a `plan=` with 'colwise_gather_output' before it and 'rowwise_split_input' "
+                "after it, or one without those layers; `analyse(model)` shows the present one"
             )
         else:
             cure = "pass sequence_parallel=False, or change the plan"

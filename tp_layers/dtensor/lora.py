@@ -7,6 +7,7 @@
 So only the narrow matrix between A and B travels in addition to the base layer's.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,9 @@ def check_adapters(model: nn.Module) -> None:
         if is_adapted(part) and type(part).__name__ == "ParamWrapper":
             cure = "give peft only linear layers, such as target_modules=['q_proj', 'v_proj']"
             raise audit.refusal(name, f"peft adapts a bare parameter of it; {cure}")
+        if type(part).__name__.startswith("TrainableTokens"):
+            reason = "`trainable_token_indices` reads its rows; use `modules_to_save` instead"
+            raise audit.refusal(name, reason)
 
 
 def expanded(model: nn.Module, styles: Styles) -> Styles:
@@ -67,6 +71,26 @@ def keep_shapes_whole(layers: Any) -> None:
         return _features(module) if is_ours else stock(module)  # type: ignore[misc]
 
     layers._get_in_out_features = features
+
+
+def refuse_starts_from_shards(layers: Any) -> None:
+    """PiSSA and its kin factorize the weight, and would leave parameters without memory."""
+
+    def guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def start(adapted: Any, *args: Any, **kwargs: Any) -> Any:
+            if "_tp_layer" in vars(adapted.get_base_layer()):
+                raise ValueError(
+                    f"peft's {stock.__name__} needs the whole weight; call `get_peft_model` before "
+                    "`parallelize`"
+                )
+            return stock(adapted, *args, **kwargs)
+
+        return start
+
+    for name, method in list(vars(layers.LoraLayer).items()):
+        if name.endswith("_init") and name != "orthogonal_init":
+            setattr(layers.LoraLayer, name, guarded(method))
 
 
 def _features(module: nn.Module) -> tuple[int, int]:

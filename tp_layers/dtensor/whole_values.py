@@ -38,7 +38,9 @@ _DRAWS = (
 # These draw from values, or are parts of nn.init's functions that DTensor cannot run.
 _ON_WHOLES = "bernoulli normal native_dropout eye index_put_ fill_.Tensor allclose"
 _VIEWS = "select.int slice.Tensor split.Tensor split_with_sizes.default diagonal.default"
-_PRODUCTS = "mm.default addmm.default bmm.default mv.default embedding.default add.Tensor"
+_PRODUCTS = "mm.default addmm.default bmm.default mv.default embedding.default index.Tensor"
+_SUMS = "add.Tensor sub.Tensor"  # as of a loss and a penalty on the weights
+_UPDATES = "add_.Tensor lerp_.Scalar"  # as of a running average of the weights
 
 
 @functools.cache
@@ -49,7 +51,8 @@ def install() -> None:
     _handle(_ON_WHOLES, _on_wholes)
     _handle(_VIEWS, _view)
     _handle("copy_.default", _copy)
-    _handle(_PRODUCTS, _with_plain)
+    _handle(f"{_PRODUCTS} {_SUMS}", _with_plain)
+    _handle(_UPDATES, _update_plain)
     _handle("t_", _transpose_in_place)
     for name in ("tolist", "numpy", "__format__"):
         _override(name, functools.partial(_call_on_whole, name))
@@ -210,9 +213,9 @@ def _copy(op: Any, args: Any, kwargs: Any) -> Tensor:
 
 def _with_plain(op: Any, args: Any, kwargs: Any) -> Tensor:
     """A parameter that meets a plain tensor is gathered, and the result is plain."""
-    tensors = [x for x in args if isinstance(x, Tensor)]
+    tensors = [x for x in torch_compat.tree_leaves(args) if isinstance(x, Tensor)]
     sharded = [x for x in tensors if isinstance(x, DTensor)]
-    has_plain = any(not isinstance(x, DTensor) and x.dim() > 0 for x in tensors)
+    has_plain = any(not isinstance(x, DTensor) and (x.dim() or x.requires_grad) for x in tensors)
     if not has_plain or not all(map(meshes.has_whole_inputs, sharded)):
         return _stock(op, args, kwargs)
     for tensor in sharded:
@@ -224,9 +227,16 @@ def _with_plain(op: Any, args: Any, kwargs: Any) -> Tensor:
     return op(*torch_compat.tree_map_only(DTensor, _whole, args), **kwargs)
 
 
+def _update_plain(op: Any, args: Any, kwargs: Any) -> Tensor:
+    if isinstance(args[0], DTensor) or not (args[0].dim() or args[0].requires_grad):
+        return _stock(op, args, kwargs)
+    return _with_plain(op, args, kwargs)
+
+
 def _sharded_grad(mesh: Any, placements: Any, grad: Tensor) -> Tensor:
     if isinstance(grad, DTensor):
         return grad
+    placements = [Replicate() if p.is_partial() else p for p in placements]
     return distribute_tensor(grad, mesh, placements, src_data_rank=None)
 
 

@@ -30,10 +30,18 @@ def own_head(model, inputs):
     return logits.square().mean() + last.logsumexp(-1).mean() + model(**inputs).loss
 
 
-@pytest.mark.parametrize("loss_of", [own_loss, own_head])
+def with_penalties(model, inputs):
+    loss = model(**inputs).loss + 0.01 * sum(p.square().sum() for p in model.parameters())
+    loss += model.lm_head.weight.abs().mean()
+    loss = loss + model.lm_head.weight[torch.tensor([1, 30])].square().sum()
+    return loss - model.model.norm.weight.norm()
+
+
+@pytest.mark.parametrize("kind", ["own_loss", "own_head", "with_penalties"])
 @pytest.mark.parametrize("tied", [False, True])
 @on_ranks(2)
-def test_a_loss_of_ones_own(loss_of, tied):
+def test_a_loss_of_ones_own(kind, tied):
+    loss_of = globals()[kind]
     results = []
     for model in twins(decoder(tie_word_embeddings=tied)):
         for seed in range(2):
@@ -42,6 +50,47 @@ def test_a_loss_of_ones_own(loss_of, tied):
         results.append((loss, grads(model)))
     torch.testing.assert_close(results[1], results[0], **CLOSE)
     assert all(p.grad.placements == p.placements for p in model.parameters())
+
+
+@on_ranks(2)
+def test_the_logits_gradient_can_be_read_and_changed():
+    results = []
+    for model in twins(decoder()):
+        output = model(**batch())
+        (asked,) = torch.autograd.grad(output.loss, output.logits, retain_graph=True)
+        output.logits.register_hook(lambda grad: grad * torch.arange(37))
+        output.logits.retain_grad()
+        output.loss.backward()
+        results.append((asked, output.logits.grad, grads(model)))
+    torch.testing.assert_close(results[1], results[0], **CLOSE)
+
+
+@on_ranks(2)
+def test_an_unsharded_copy_can_follow_the_weights():
+    whole, ours = twins(decoder())
+    averages = []
+    for model in (whole, ours):
+        torch.manual_seed(0)
+        averages.append([torch.randn(p.shape) for p in model.parameters()])
+        for average, p in zip(averages[-1], model.parameters(), strict=True):
+            average.mul_(0.9).add_(p.data, alpha=0.1).lerp_(p.data, 0.5)
+    torch.testing.assert_close(*averages)
+
+
+@pytest.mark.parametrize(
+    "options, cure",
+    [
+        ({"init_lora_weights": "pissa"}, "before `parallelize`"),
+        ({"init_lora_weights": "olora"}, "before `parallelize`"),
+        ({"trainable_token_indices": [1, 2]}, "modules_to_save"),
+    ],
+)
+@on_ranks(2)
+def test_lora_that_reads_whole_weights_names_the_cure(options, cure):
+    import peft
+
+    with pytest.raises(ValueError, match=cure):
+        peft.get_peft_model(twins(decoder())[1], peft.LoraConfig(r=2, **options))(**batch())
 
 
 @on_ranks(2)

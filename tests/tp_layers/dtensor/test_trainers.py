@@ -19,7 +19,7 @@ from unsharded import decoder, with_lora
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"]
 TEXTS = [" ".join(WORDS[at % 7 : at % 7 + 1 + at % 4]) for at in range(16)]
 CLOSE = {"rtol": 1e-3, "atol": 2e-5}
-TIMES = "runtime", "per_second", "preparation_time", "total_flos", "train_loss"
+TIMES = "runtime", "per_second", "preparation_time", "train_loss"
 
 
 def start():
@@ -49,6 +49,14 @@ def accuracy(prediction):
     return {"accuracy": (chosen == prediction.label_ids).mean(), "rows": len(chosen)}
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 def build(kind, folder, out):
     import datasets
     import peft
@@ -72,7 +80,10 @@ def build(kind, folder, out):
         collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
         collate.pad_to_multiple_of = 32
         args = transformers.TrainingArguments(**settings, gradient_checkpointing=True)
-        return transformers.Trainer(model, args, collate, rows, rows[:8], compute_metrics=accuracy)
+        sets = [rows, rows[:8]]
+        if "stream" in kind:  # stock misweighs the last batch's loss if replicas share it
+            sets = [Stream(rows + rows[:14]), Stream(rows[: 7 if "odd" in kind else 8])]
+        return transformers.Trainer(model, args, collate, *sets, compute_metrics=accuracy)
     settings |= {"use_cpu": True, "max_length": 32}
     if kind.startswith("sft"):
         rows = datasets.Dataset.from_dict({"text": TEXTS * 2})
@@ -92,8 +103,10 @@ def train(kind, folder, out, checkpoint=None):
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.evaluate()
     trainer.save_model(out / "final")
+    # trl pads to each batch's longest, so a replica's half has other sizes.
+    varying = TIMES if kind.startswith("trainer") else (*TIMES, "total_flos")
     return [
-        {key: float(value) for key, value in line.items() if not key.endswith(TIMES)}
+        {key: float(value) for key, value in line.items() if not key.endswith(varying)}
         for line in trainer.state.log_history
     ]
 
@@ -114,8 +127,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     "kind, ranks",
     [
-        ("trainer", 2),
-        ("trainer", 4),
+        ("trainer on an odd stream", 2),
+        ("trainer on a stream", 4),
         ("trainer with fsdp", 4),
         ("sft with packing", 2),
         ("sft with lora", 4),
@@ -153,3 +166,15 @@ def test_accelerates_own_loop_and_a_second_sharding_are_refused(tmp_path):
     args.parallelism_config = accelerate.ParallelismConfig(tp_size=2)
     with pytest.raises(ValueError, match="would shard a model that is sharded already"):
         transformers.Trainer(model, args)
+
+
+@on_ranks(2)
+def test_a_trainer_that_samples_on_every_rank_is_refused(folder, tmp_path):
+    import datasets
+    import trl
+
+    start()
+    args = trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, report_to="none")
+    rows = datasets.Dataset.from_dict({"prompt": TEXTS})
+    with pytest.raises(ValueError, match="GRPOTrainer takes every rank for a replica"):
+        trl.GRPOTrainer(parallelize(their_model(folder)), lambda **_: [0], args, rows)

@@ -93,7 +93,9 @@ def _add_lone_layers(recording: Recording, ranks: int, decisions: Decisions) -> 
         if name not in sizes:
             decisions.notes[name] = why_not_linear(module) or "it is quantized, or has been changed"
         elif units & set(ancestors(name)):
-            decisions.notes[name] = "it is beside the path through its attention or MLP"
+            decisions.notes[name] = (
+                "it is a side branch of its attention or MLP, and not one of the projections"
+            )
         elif sizes[name] < smallest:
             decisions.notes[name] = "it is small"
         else:

@@ -127,7 +127,7 @@ class Search:
                 return
             unit, error = failure
             self.options[unit.kind].pop(0)
-            self.reasons[unit.kind] = f"on a share of its features {error}"
+            self.reasons[unit.kind] = f"if it were divided over the ranks, {error}"
 
     def _mismatch(self) -> tuple[Unit, str] | None:
         plan = self._plan(sequence_parallel=False)
@@ -138,7 +138,7 @@ class Search:
                     replay.compare()
                 except Exception as error:
                     is_ours = isinstance(error, ValueError) and str(error).startswith("it ")
-                    return self._culprit(replay), str(error) if is_ours else "its code fails"
+                    return self._culprit(replay), str(error) if is_ours else "its code would raise"
         return None
 
     def _culprit(self, replay: Replay) -> Unit:

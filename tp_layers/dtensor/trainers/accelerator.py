@@ -10,7 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
+from tp_layers.dtensor.trainers import streams
 from tp_layers.dtensor.trainers.replica_group import ReplicaGroup
 
 
@@ -28,10 +30,6 @@ class OneProcessEach:
     def process_index(self) -> int:
         return self.replicas.index
 
-    @property
-    def dispatch_batches(self) -> bool:
-        return False  # it would cut each batch over all ranks
-
     def prepare_model(self, model: nn.Module, device_placement: Any = None, **_: Any) -> Any:
         """With mixed precision and the compiler, but without DistributedDataParallel."""
         stock: Any = super()
@@ -43,6 +41,8 @@ class OneProcessEach:
         seed = getattr(loader, "worker_init_fn", None)
         if isinstance(seed, functools.partial) and "rank" in seed.keywords:
             loader.worker_init_fn = functools.partial(seed, rank=self.replicas.index)
+        if stock.dispatch_batches or isinstance(loader.dataset, IterableDataset):
+            streams.mark(loader, self.replicas)
         return stock.prepare_data_loader(loader, *args, **kwargs)
 
     def backward(self: Any, loss: Tensor, **kwargs: Any) -> None:

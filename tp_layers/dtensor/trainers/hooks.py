@@ -10,6 +10,7 @@ from torch import nn
 
 from tp_layers.dtensor import lora
 from tp_layers.dtensor.entries import outermost_entry
+from tp_layers.dtensor.trainers import streams
 from tp_layers.dtensor.trainers.accelerator import OneProcessEach
 from tp_layers.dtensor.trainers.trainer import adapt
 from tp_layers.kernels.import_hooks import after_import
@@ -19,11 +20,17 @@ from tp_layers.kernels.import_hooks import after_import
 def install() -> None:
     after_import("transformers.trainer", _hook_trainer)
     after_import("accelerate.accelerator", _hook_accelerator)
-    after_import("peft.tuners.lora.layer", lora.keep_shapes_whole)
+    after_import("accelerate.data_loader", streams.deal_to_replicas)
+    after_import("peft.tuners.lora.layer", _hook_lora)
 
 
 def _is_parallelized(model: object) -> bool:
     return isinstance(model, nn.Module) and outermost_entry(model) is not None
+
+
+def _hook_lora(library: Any) -> None:
+    lora.keep_shapes_whole(library)
+    lora.refuse_starts_from_shards(library)
 
 
 def _hook_trainer(library: Any) -> None:
@@ -49,7 +56,8 @@ def _hook_accelerator(library: Any) -> None:
                 "accelerate would train this model as a replica in every process, but "
                 "`parallelize` has sharded it over them. Keep the model, its optimizer and its "
                 "data loader out of `accelerator.prepare`, and give its ranks the same batches; "
-                "or pass it to transformers' Trainer as `model=`"
+                "or parallelize it first, and then pass it to transformers' Trainer as `model=`, "
+                "not through `model_init=`"
             )
         return stock(accelerator, model, *args, **kwargs)
 

@@ -6,6 +6,7 @@ without tp-layers.
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ def adapt(trainer: Any, create_accelerator: Callable[[Any], None]) -> None:
             'already. Leave them out. For FSDP, call `parallelize(model, mesh["tp"])` and then '
             '`fully_shard(..., mesh=mesh["dp"])`'
         )
+    _check_gathers(type(trainer))
     _show_all_ranks(args, entries.device_type)
     entries.adopt(model, name)  # such as the adapters of `peft_config=`, before the optimizer
 
@@ -44,6 +46,20 @@ def adapt(trainer: Any, create_accelerator: Callable[[Any], None]) -> None:
     trainer.accelerator.replicas = ReplicaGroup(entries.mesh)
     trainer.accelerator.trained = trainer.model
     trainer.accelerator.replicas.share_weights(trainer.model)
+
+
+def _check_gathers(kind: type) -> None:
+    """trl's trainers that sample their own data gather it past their Accelerator."""
+    from accelerate.utils import gather, gather_object
+
+    for base in kind.__mro__:
+        names = vars(sys.modules[base.__module__]) if base.__module__.startswith("trl.") else {}
+        if names.get("gather") is gather or names.get("gather_object") is gather_object:
+            raise ValueError(
+                f"{base.__name__} takes every rank for a replica with samples of its own, but "
+                "`parallelize` has sharded the model over them. Give it a model that is not "
+                "parallelized; SFT, DPO, KTO and reward training take one that is"
+            )
 
 
 def _show_all_ranks(args: Any, device_type: str) -> None:
@@ -77,12 +93,34 @@ def _subclass(original: type, mixin: type) -> type:
     return type(original.__name__, (mixin, original), {"__module__": original.__module__})
 
 
+class _ByReplica:
+    """TrainingArguments, for a sampler that deals out batches itself."""
+
+    def __init__(self, args: Any, replicas: ReplicaGroup) -> None:
+        self._args = args
+        self.world_size = replicas.size
+        self.process_index = replicas.index
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._args, name)
+
+
 class _OfParallelizedModel:
     """Mixed into the class of a Trainer."""
 
     def get_total_train_batch_size(self: Any, args: Any) -> int:
         replicas = self.accelerator.replicas.size
         return self._train_batch_size * args.gradient_accumulation_steps * replicas
+
+    def store_flos(self: Any) -> None:
+        own = torch.tensor(float(self.current_flos), device=self.args.device)
+        self.state.total_flos += self.accelerator.reduce(own).item()
+        self.current_flos = 0
+
+    def _get_train_sampler(self: Any, *args: Any, **kwargs: Any) -> Any:
+        stock: Any = super()
+        with shadowed(self, args=_ByReplica(self.args, self.accelerator.replicas)):
+            return stock._get_train_sampler(*args, **kwargs)
 
     def _move_model_to_device(self: Any, model: Any, device: torch.device) -> None:
         """It is on its mesh's device already."""
