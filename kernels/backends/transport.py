@@ -1,8 +1,8 @@
 """Backends that only move pieces. The fused matmuls are written here once, on their transfers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -21,6 +21,24 @@ from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.compute.gemm import Weight
 
 Table = Sequence[Sequence[int]]  # [sender][receiver]: the rows that travel between them
+
+
+class Turns(NamedTuple):
+    """A loop in native code, in each turn of which a rank fills a slot for its peers to read."""
+
+    op: Op
+    steps: int
+    slot_bytes: int
+    span: Callable[[int, int], slice]  # (sender, receiver) -> the bytes of the slot that it reads
+
+
+class Lockstep(NamedTuple):
+    """What such a loop runs on. It returns to Python whenever a peer's slot is not there yet."""
+
+    slots: Tensor  # bytes: [ranks, 2, slot_bytes], the two in turn
+    rank: int = 0
+    wait: Callable[[int], None] = lambda turns: None  # until the peers have taken so many
+    counters: tuple[int, int, int] = (0, 0, 0)  # if shared: the first's address, stride and value
 
 
 class Transport(Backend):
@@ -100,6 +118,10 @@ class Transport(Backend):
             codec.on_the_wire(call), rows, codec.pack(sent), packed, at_once
         )
         return arriving.then(lambda _: codec.unpack(packed, out))
+
+    def in_lockstep(self, turns: Turns, work: Callable[[Lockstep], None]) -> bool:
+        """False, on all ranks, if the turns had better be ordinary transfers."""
+        return False
 
     def _start_exact_all_to_all(
         self, call: Call, rows: Table, sent: Tensor, out: Tensor, at_once: bool

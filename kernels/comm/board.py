@@ -18,8 +18,8 @@ from tp_layers.kernels.errors import (
     timed_out,
 )
 
-# Byte offsets in a page. PUBLISHED and RELEASED are the `shm` backend's.
-_ANNOUNCED, PUBLISHED, RELEASED, _FAILED = range(0, 512, 128)
+# Byte offsets in a page. PUBLISHED, RELEASED and STEPPED are the `shm` backend's.
+_ANNOUNCED, PUBLISHED, RELEASED, _FAILED, STEPPED = range(0, 640, 128)
 _FAILURE = 1024
 _DESCRIPTIONS = 2048
 _PAGE = 16384
@@ -42,6 +42,10 @@ class Board(Agreement):
     def publish(self, counter: int, value: int) -> None:
         """A peer that sees the value also sees all that this rank has written before."""
         native.lib.publish(self._base + self._own_page + counter, value)
+
+    def addresses(self, counter: int) -> tuple[int, int]:
+        """For native code: the first rank's counter, and the bytes from each rank's to the next."""
+        return self._base + counter, _PAGE
 
     def wait(self, op: str, peer: int, counter: int, value: int) -> None:
         address = self._base + peer * _PAGE + counter

@@ -49,13 +49,19 @@ def cpu_must_widen(dtype: torch.dtype) -> bool:
     return not (has_instructions and torch.backends.mkldnn.is_available())
 
 
-def _takes_native_route(operand: Tensor, rows: int) -> bool:
+def takes_native_route(operand: Tensor, rows: int) -> bool:
     if not native.handles(operand) or _active_modes():  # a FLOP counter sees only torch's GEMM
         return False
-    return cpu_must_widen(operand.dtype) or (
+    return is_native_faster(operand.dtype, rows)
+
+
+def is_native_faster(dtype: torch.dtype, rows: int) -> bool:
+    if native.lib is None or dtype not in _FASTER_THAN_TORCH:
+        return False
+    return cpu_must_widen(dtype) or (
         rows >= _FEWEST_ROWS
         and not native.lib.INTEL
-        and native.lib.instruction_set() in _FASTER_THAN_TORCH[operand.dtype]
+        and native.lib.instruction_set() in _FASTER_THAN_TORCH[dtype]
     )
 
 
@@ -120,7 +126,7 @@ def matmul(
     a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
 ) -> None:
     """out[m, n] (+)= a[m, k] b[k, n] + bias[n]. `out` may have another dtype."""
-    if _takes_native_route(a, a.shape[0]) and _ran_natively(a, b, out, bias, accumulate, None):
+    if takes_native_route(a, a.shape[0]) and _ran_natively(a, b, out, bias, accumulate, None):
         return
     if a.is_cpu and cpu_must_widen(a.dtype):
         _matmul_in_tiles(a, b, out, bias, accumulate, torch.float32)
@@ -182,7 +188,7 @@ class Weight:
             batched_matmul(a, self.matrix, out, bias)
 
     def _pack(self, piece_rows: int) -> Tensor | None:
-        if not _takes_native_route(self.matrix, self._rows):
+        if not takes_native_route(self.matrix, self._rows):
             return self._pack_for_onednn(piece_rows) if self._own_memory else None
         floats = native.lib.packed_size(self.matrix)
         if self._own_memory:

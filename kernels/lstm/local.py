@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from tp_layers.kernels.compute.gemm import accumulation_dtype, matmul
-from tp_layers.kernels.lstm.cell import TORCH_ORDER, split_gates
+from tp_layers.kernels.compute.gemm import matmul
+from tp_layers.kernels.lstm.backward import Gradients, through_time
+from tp_layers.kernels.lstm.cell import TORCH_ORDER
 from tp_layers.kernels.lstm.time_loop import TimeLoop, Trace, after, before
 
 Key = tuple[int, str]  # a direction, and a parameter's name without its suffix
@@ -80,39 +81,35 @@ class OwnKernel(Kernel):
         self, weights: Weights, others: Callable[[], Weights], dy: Tensor, dh: Tensor, dc: Tensor
     ) -> tuple[Tensor, Tensor]:
         assert self.tape is not None
-        padded, wide = self._padded(), accumulation_dtype(dy.dtype)
-        dy = dy if padded is None else dy.masked_fill(padded, 0)
-        dh, dc = (g.to(wide, memory_format=torch.contiguous_format, copy=True) for g in (dh, dc))
-        self._grads: dict[int, tuple[Trace, Tensor, Tensor]] = {}
+        padded = self._padded()
+        self._traces: dict[int, Trace] = {}
+        self._grads: dict[int, Gradients] = {}
         self._bias_grads: dict[int, Tensor] = {}
         dys = dy.tensor_split(len(self.directions), 2)
         for at, d in reversed(list(enumerate(self.directions))):
-            trace, self.tape[-4:] = Trace(*self.tape[-4:]), []
-            dgates = dy.new_empty(trace.gates.shape)
-            dh_whole = dy.new_empty(dys[at].shape if (d, "weight_hr") in weights else 0)
-            saved = trace.gates, trace.c, trace.tanh_c
-            _loop(weights, d, padded).backward(*saved, dys[at], dh[at], dc[at], dgates, dh_whole)
-            self._grads[d] = trace, dgates.flatten(0, 1), dh_whole
-        return dh, dc
+            self._traces[d] = Trace(*self.tape[-4:])
+            del self.tape[-4:]
+            loop = _loop(weights, d, padded)
+            self._grads[d] = through_time(loop, self._traces[d], dys[at], dh[at], dc[at])
+        grads = [self._grads[d] for d in self.directions]
+        return torch.stack([g.h0 for g in grads]), torch.stack([g.c0 for g in grads])
 
     def weight_grad(self, key: Key) -> Tensor:
-        (d, name), (trace, grad_output, dh_whole) = key, self._grads[key[0]]
+        d, name = key
+        grads = self._grads[d]
         if name.startswith("bias"):  # both have the same
             if d not in self._bias_grads:
-                self._bias_grads[d] = grad_output.sum(0)
+                self._bias_grads[d] = grads.of_bias()
             return self._bias_grads[d]
-        input = self.x if name == "weight_ih" else before(trace.h, d == 1)
         if name == "weight_hr":
-            grad_output = dh_whole.flatten(0, 1)
-            input = split_gates(trace.gates, TORCH_ORDER)[3] * trace.tanh_c
-        grad = input.new_empty(grad_output.shape[1], input.shape[2])
-        matmul(grad_output.T, input.flatten(0, 1), grad)
-        return grad
+            return grads.of_projection(self._traces[d], TORCH_ORDER)
+        return grads.of_weight(self.x if name == "weight_ih" else before(self._traces[d].h, d == 1))
 
     def input_grad(self, weights: Weights) -> Tensor:
         dx = self.x.new_empty(self.x.shape)
         for at, d in enumerate(self.directions):
-            matmul(self._grads[d][1], weights[d, "weight_ih"], dx.flatten(0, 1), None, at > 0)
+            dgates = self._grads[d].gates.flatten(0, 1)
+            matmul(dgates, weights[d, "weight_ih"], dx.flatten(0, 1), None, at > 0)
         return dx
 
     def _padded(self) -> Tensor | None:

@@ -33,6 +33,13 @@ def run(
     return trace
 
 
+def run_backward(loop: TimeLoop, *tensors: Tensor) -> None:
+    """`TimeLoop.backward`, as a call of its own."""
+    gates, c, tanh_c, dy, dh, dc, dgates, dh_whole = tensors
+    inputs = gates, loop.w_hh, loop.w_hr, c, tanh_c, loop.padded, dy
+    lstm_steps_grad(*inputs, dh, dc, dgates, dh_whole, loop.forget, loop.reverse, loop.group.name)
+
+
 def _flops(gates: Size, w_hh: Size, w_hr: Size | None, *_: object) -> int:
     return 2 * gates[0] * gates[1] * (math.prod(w_hh) + (math.prod(w_hr) if w_hr else 0))
 

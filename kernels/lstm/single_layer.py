@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from tp_layers.kernels import ops
-from tp_layers.kernels.compute.gemm import accumulation_dtype
 from tp_layers.kernels.lstm import recurrence
+from tp_layers.kernels.lstm.backward import through_time
 from tp_layers.kernels.lstm.cell import split_gates
-from tp_layers.kernels.lstm.time_loop import after, before, freeze_padded
+from tp_layers.kernels.lstm.time_loop import TimeLoop, Trace, after, before, freeze_padded
 from tp_layers.kernels.runtime.group import ALONE
 from tp_layers.kernels.validation import check_first, check_like
 
@@ -81,24 +81,21 @@ def single_layer_lstm_grad(
     saved = {"h": h, "c": c, "dy": dy, "i": i, "j": j, "f": f, "o": o, "tanhct": tanhct}
     for name, tensor in (saved if y is None else {**saved, "y": y}).items():
         check_like(name, tensor, x, (*x.shape[:2], init_h.shape[2]))
-    dh, dc = _carried("dh", dh, init_h), _carried("dc", dc, init_c)
+    finals = _final("dh", dh, init_h), _final("dc", dc, init_c)
 
     gates = torch.cat((i, f, j, o) if forget == 1 else (i, j, f, o), dim=2).contiguous()
     if padded is not None:
         freeze_padded(gates, padded, forget, 0, 1)
-        dy, tanhct = dy.masked_fill(padded, 0), tanhct.masked_fill(padded, 0)
+        tanhct = tanhct.masked_fill(padded, 0)
     h, c = (torch.cat(p[::-1] if reverse else p).contiguous() for p in ((init_h, h), (init_c, c)))
     w_ih, w_hh = w[:, : x.shape[2]], w[:, x.shape[2] :]
-    dgates = torch.empty_like(gates)
-    inputs = gates, w_hh, None, c, tanhct, padded, dy
-    recurrence.lstm_steps_grad(*inputs, dh, dc, dgates, x.new_empty(0), forget, reverse, ALONE.name)
+    loop = TimeLoop(w_hh, None, padded, forget, reverse)
+    grads = through_time(loop, Trace(h, c, gates, tanhct), dy, *finals, recurrence.run_backward)
 
-    dgates = dgates.flatten(0, 1)
-    dw, dx = w.new_empty(w.shape), x.new_empty(x.shape)
-    step_inputs = torch.cat((x, before(h, reverse)), dim=2)
-    ops.weight_grad(dgates, step_inputs.flatten(0, 1), dw, False)
-    ops.pure_matmul(dgates, w_ih, dx.flatten(0, 1), None)
-    return dw, dgates.sum(0), dx, dh[None].to(x.dtype), dc[None].to(x.dtype)
+    dw = grads.of_weight(torch.cat((x, before(h, reverse)), dim=2))
+    dx = x.new_empty(x.shape)
+    ops.pure_matmul(grads.gates.flatten(0, 1), w_ih, dx.flatten(0, 1), None)
+    return dw, grads.of_bias(), dx, grads.h0[None].to(x.dtype), grads.c0[None].to(x.dtype)
 
 
 def _options(direction: str, gate_order: str) -> tuple[bool, int]:
@@ -133,9 +130,8 @@ def _checked(
     return x.masked_fill(padded.all(2, keepdim=True), 0), padded
 
 
-def _carried(name: str, gradient: Tensor | None, state: Tensor) -> Tensor:
-    carried = state.new_zeros(state.shape[1:], dtype=accumulation_dtype(state.dtype))
-    if gradient is not None:
-        check_like(name, gradient, state, tuple(state.shape))
-        carried.copy_(gradient[0])
-    return carried
+def _final(name: str, gradient: Tensor | None, state: Tensor) -> Tensor:
+    if gradient is None:
+        return torch.zeros_like(state[0])
+    check_like(name, gradient, state, tuple(state.shape))
+    return gradient[0]

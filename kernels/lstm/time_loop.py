@@ -4,6 +4,7 @@ T steps, batch B. A rank owns U of the H cell units and its share of the P outpu
 a projection). At each step it gathers h into its recurrent matmul, multiplying its own block
 while the others travel; on the way back it reduce-scatters δh, computing its own block last.
 A large batch runs as two halves in turn, so that one computes while the other's state travels.
+Where nothing is gained by hiding a step's transfer, CPUs run native_loop.py instead.
 
     w_hh [4U, P]   w_hr [P, U]   gates [T, B, 4U]   tanh_c [T, B, U]
     h [T + 1, B, P] and c [T + 1, B, U]: the initial state and every step's, in time order
@@ -26,13 +27,15 @@ from tp_layers.kernels.columns import Columns
 from tp_layers.kernels.comm.call import Op
 from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.compute.gemm import Weight, accumulation_dtype
-from tp_layers.kernels.lstm import cell
+from tp_layers.kernels.lstm import cell, native_loop
 from tp_layers.kernels.runtime.group import ALONE, Group
 
 # Halves double the messages and launches, and each reads the whole weight. So a half needs this
 # many rows, and a matmul of this many multiplications, which is about 0.1 ms.
 _HALF_ROWS = 16
 _HALF_WORK_ON_CPU, _HALF_WORK_ON_ACCELERATOR = 4 * 10**6, 3 * 10**10
+_GATHER = Op.LSTM_ALL_GATHER_MATMUL
+_SCATTER = Op.LSTM_MATMUL_REDUCE_SCATTER
 
 
 class Trace(NamedTuple):
@@ -83,15 +86,18 @@ class TimeLoop(NamedTuple):
         """Fills `trace`, whose gates may be `projected`. Returns the final c, in fp32 at least."""
         (h, c, gates, tanh_c), (w_hh, w_hr, padded, forget, reverse, group, _) = trace, self
         (steps, batch, _), wide = gates.shape, accumulation_dtype(gates.dtype)
-        gather, scatter = self._columns()
-        weights = _packed([w_hh[:, block].T for block in gather.blocks], gates)
-        projections = [] if w_hr is None else _packed([w_hr[b].T for b in scatter.blocks], gates)
         if projected is not gates and (padded is not None or not projected.is_contiguous()):
             projected = gates.copy_(projected)
         if padded is not None:
             freeze_padded(projected, padded, forget, -math.inf, math.inf)
         c[-1 if reverse else 0] = c0
         states = c0.to(wide, memory_format=torch.contiguous_format, copy=True)
+        h[-1 if reverse else 0] = h0
+        if self._ran_natively(_GATHER, gates, c, tanh_c, states, projected, h):
+            return states
+        gather, scatter = self._columns()
+        weights = _packed([w_hh[:, block].T for block in gather.blocks], gates)
+        projections = [] if w_hr is None else _packed([w_hr[b].T for b in scatter.blocks], gates)
 
         def run(rows: slice) -> Iterator[Pending[object]]:
             def by_step(tensor: Tensor) -> Sequence[Tensor]:
@@ -138,6 +144,8 @@ class TimeLoop(NamedTuple):
         """
         # The native cell reads them by address, and saved-tensor hooks may return other layouts.
         gates, c, tanh_c, dy = (t.resolve_neg().contiguous() for t in (gates, c, tanh_c, dy))
+        if self._ran_natively(_SCATTER, gates, c, tanh_c, dc, dy, dgates, dh):
+            return
         w_hh, w_hr, padded, forget, reverse, *_ = self
         gather, scatter = self._columns()
         weights = _packed([w_hh[:, block] for block in scatter.blocks], gates)
@@ -168,8 +176,19 @@ class TimeLoop(NamedTuple):
 
         self._in_turn(run, gates.shape[1])
 
+    def _ran_natively(self, op: Op, *tensors: Tensor) -> bool:
+        w_hh, w_hr, padded, forget, reverse, group, transport = self
+        steps, batch, _ = tensors[0].shape
+        if w_hr is not None or (padded is not None and padded.shape[2] > 1):
+            return False
+        if self._takes_halves(batch // 2):
+            return False
+        return native_loop.serves(w_hh, steps, batch, group.size) and native_loop.ran(
+            op, transport, w_hh, padded, forget, reverse, tensors
+        )
+
     def _columns(self) -> list[Columns]:
-        ops = Op.LSTM_ALL_GATHER_MATMUL, Op.LSTM_MATMUL_REDUCE_SCATTER
+        ops = _GATHER, _SCATTER
         return [Columns(self.group, self.w_hh.shape[1], op, self.transport) for op in ops]
 
     def _in_turn(self, run: Callable[[slice], Iterator[Pending[object]]], batch: int) -> None:

@@ -152,8 +152,8 @@ def _is_on(value: Any, key: str, place: str) -> bool:
 
 def _joined_parts(parts: list[Any], place: str) -> tuple[str, str]:
     """The text, and the reasoning."""
-    texts = []
-    thoughts = []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for part in parts:
         given = part if isinstance(part, dict) else {"text": part}
         kind = given.get("type")

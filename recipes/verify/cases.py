@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tp_layers.kernels import BackendUnavailableError
 from tp_layers.kernels.backends import Backend
 from tp_layers.kernels.runtime.group import group_of
-from tp_layers.lstm_routes import ROUTES
+from tp_layers.lstm.routes import ROUTES
 from tp_layers.recipes.verify.expert_cases import check_experts
 from tp_layers.recipes.verify.int8_cases import check_compressed_op
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp

@@ -38,6 +38,12 @@ def test_every_name_resolves():
     mesh = init_device_mesh("cpu", (2,))
     shards, replica = (distribute_tensor(torch.ones(2), mesh, [p]) for p in (Shard(0), Replicate()))
 
+    def forget_compiled():
+        module = nn.ReLU()
+        module.compile(backend="eager")
+        compat.forget_compiled(module)
+        return not compat.is_compiled(module)
+
     def wrap_unscale():
         compat.wrap_unscale(lambda stock: found.append(stock) or stock)
         return "found_inf" in inspect.signature(found.pop()).parameters
@@ -98,6 +104,7 @@ def test_every_name_resolves():
         "in_backward": in_backward(),
         "has_saved_tensors_hooks": has_saved_tensors_hooks(),
         "is_compiled": not compat.is_compiled(lstm) and is_compiled(),
+        "forget_compiled": forget_compiled(),
         "in_forward_mode_ad": in_forward_mode_ad(),
         "wrap_unscale": wrap_unscale(),
         "wrap_clipping": wrap_clipping(),

@@ -22,7 +22,7 @@ from tp_layers.dtensor import batches
 from tp_layers.kernels import coc_ops, ops
 from tp_layers.kernels.lstm import vendor
 from tp_layers.kernels.runtime.group import group_of
-from tp_layers.lstm_routes import ROUTES
+from tp_layers.lstm.routes import ROUTES
 from tp_layers.recipes.verify.layer_cases import check_lstm, check_mlp
 from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import tp_layers
 from tp_layers import ColumnParallelLinear, RowParallelLinear, SequenceParallelLSTM
 from tp_layers.kernels.lstm import vendor
-from tp_layers.lstm_routes import ROUTES
+from tp_layers.lstm.routes import ROUTES
 from tp_layers.models import patch_megatron
 from tp_layers.recipes.verify.setting import Setting
 

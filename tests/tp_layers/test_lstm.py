@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 
 from tp_layers import SequenceParallelLSTM
-from tp_layers.lstm_routes import ROUTES
+from tp_layers.lstm.routes import ROUTES
 from tp_layers.recipes.verify.layer_cases import TOLERANCES, check_lstm
 from tp_layers.recipes.verify.setting import Setting
 

@@ -10,13 +10,15 @@ import torch.distributed as dist
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from tp_layers import SequenceParallelLSTM, lstm_routes
+from tp_layers import SequenceParallelLSTM
 from tp_layers.kernels import CommunicationError, RankMismatchError
 from tp_layers.kernels.backends.pipeline.backend import PipelineBackend
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.compute import native
 from tp_layers.kernels.lstm import transfers, vendor
+from tp_layers.kernels.lstm.backward import Gradients
 from tp_layers.kernels.runtime.group import Group
+from tp_layers.lstm import routes
 from tp_layers.recipes.verify.layer_cases import check_lstm
 from tp_layers.recipes.verify.setting import Setting
 
@@ -48,6 +50,41 @@ def test_the_choice():
         SequenceParallelLSTM(2, 2, route="fast")
 
 
+@on_ranks(2)
+def test_ranks_that_share_memory_exchange_every_step_sooner():
+    chosen = {}
+    for backend in ("shm", "pipeline"):
+        lstm = SequenceParallelLSTM(256, 256, backend=backend)
+        with mock.patch.object(routes, "is_native_faster", lambda *_: True):
+            train(lstm, 2, 2)
+        chosen[backend] = lstm.route_for(256, 16)
+    assert chosen == {"shm": "units", "pipeline": "batch"}
+
+
+@pytest.mark.parametrize("schedule, deferred", [("wgrad", True), ("off", False)])
+@on_ranks(2)
+def test_the_recurrent_weights_gradient_waits_until_dx_has_left(schedule, deferred):
+    os.environ["TP_LAYERS_SCHEDULE"] = schedule
+    events = []
+    of_weight = Gradients.of_weight
+    start = PipelineBackend.start_reduce_scatter
+
+    def weight_grad(*arguments):
+        events.append("weight")
+        return of_weight(*arguments)
+
+    def reduce_scatter(self, call, *arguments, **options):
+        events.extend([] if call.op.startswith("lstm") else ["dx"])
+        return start(self, call, *arguments, **options)
+
+    with (
+        mock.patch.object(Gradients, "of_weight", weight_grad),
+        mock.patch.object(PipelineBackend, "start_reduce_scatter", reduce_scatter),
+    ):
+        check_lstm(EXACT._replace(backend="pipeline"), 8, 40, 3, 4, route="units")
+    assert events == (["dx", "weight"] if deferred else ["weight", "dx"])
+
+
 def train(lstm, steps, batch):
     x = torch.randn(lstm.group.shares(steps)[lstm.group.rank], batch, lstm.input_size)
     lstm((x + lstm.group.rank).requires_grad_(), seq_len=steps)[0].sum().backward()
@@ -56,12 +93,12 @@ def train(lstm, steps, batch):
 @on_ranks(2)
 def test_messages_do_not_grow_with_the_length():
     def messages(route, steps):
-        lstm = SequenceParallelLSTM(3, 4, 2, route=route)
+        lstm = SequenceParallelLSTM(3, 4, 2, proj_size=3, route=route)  # so the loop is Python's
         with mock.patch.object(native.lib, "publish", wraps=native.lib.publish) as rounds:
             train(lstm, steps, 2)
         return rounds.call_count
 
-    for route in lstm_routes.ROUTES:
+    for route in routes.ROUTES:
         assert (messages(route, 4) == messages(route, 40)) == (route in GATHERED)
 
 
@@ -99,7 +136,7 @@ def test_a_rank_saves_its_share_of_the_activations():
     alone = [dist.new_group([rank]) for rank in range(4)][dist.get_rank()]
     whole = saved_bytes(SequenceParallelLSTM(8, 8, 2, group=alone))
     assert whole < 2 * 8.2 * (256 * 8 * 8 * 4)  # x, h, c, tanh c and four gates, for two layers
-    for route in lstm_routes.ROUTES:
+    for route in routes.ROUTES:
         assert saved_bytes(SequenceParallelLSTM(8, 8, 2, route=route)) < 1.05 * whole / 4
 
 
@@ -153,7 +190,7 @@ def test_saved_tensors_may_come_back_with_gaps():
         with saved_tensors_hooks(torch.Tensor.detach, lambda t: torch.stack([t, t], -1)[..., 1]):
             return model(*arguments)
 
-    for route in lstm_routes.ROUTES:
+    for route in routes.ROUTES:
         check_lstm(Setting(), 4, 2, 3, 6, [4, 2], call=hooked, route=route, proj_size=4)
     with on_torch_lstm():
         check_lstm(Setting(), 4, 2, 3, 6, call=hooked, route="batch")

@@ -22,15 +22,18 @@ from tp_layers.kernels.backends.pipeline.in_flight import UNLIMITED, Gather, Red
 from tp_layers.kernels.backends.pipeline.routes import plan_steps
 from tp_layers.kernels.backends.pipeline.scratch import Scratch
 from tp_layers.kernels.backends.schedules import gather_in_one_collective
-from tp_layers.kernels.backends.transport import Table, Transport
+from tp_layers.kernels.backends.transport import Lockstep, Table, Transport, Turns
 from tp_layers.kernels.comm import codec
 from tp_layers.kernels.comm.call import ALL_REDUCING_MATMULS, EXPERT_OPS, Call, Op
+from tp_layers.kernels.comm.p2p import Messages
 from tp_layers.kernels.comm.pending import Pending, all_of
 from tp_layers.kernels.comm.rounds import Round, ceil_div, plan_rounds, split_sizes
 from tp_layers.kernels.comm.wire import Wire
 from tp_layers.kernels.compute.reduce import sum_terms
 
 _ALL_REDUCES = (*ALL_REDUCING_MATMULS, Op.ALL_REDUCE)
+# On a slow link so many bytes take as long as a transfer's Python, so hiding fewer does not pay.
+_LOCKSTEP_BYTES = 16 << 10
 
 
 class _Sizes(NamedTuple):
@@ -85,6 +88,24 @@ class PipelineBackend(Transport):
 
     def restart(self) -> None:
         self._scratch.release_all()
+
+    def in_lockstep(self, turns: Turns, work: Callable[[Lockstep], None]) -> bool:
+        wire = self.wire
+        if turns.slot_bytes > _LOCKSTEP_BYTES * wire.size:
+            return False
+        slots = torch.empty(wire.size, 2, turns.slot_bytes, dtype=torch.uint8, device="cpu")
+
+        def messages(each: Tensor) -> tuple[Messages, Messages]:
+            sends = [(peer, each[wire.rank, turns.span(wire.rank, peer)]) for peer in wire.peers]
+            return sends, [(peer, each[peer, turns.span(peer, wire.rank)]) for peer in wire.peers]
+
+        both = [messages(each) for each in slots.unbind(1)]
+
+        def wait(taken: int) -> None:
+            wire.post(turns.op, *both[(taken - 1) % 2]).wait()
+
+        work(Lockstep(slots, wire.rank, wait))
+        return True
 
     def start_gather(
         self,

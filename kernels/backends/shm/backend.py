@@ -5,6 +5,7 @@ open. A rank handles its own rows between publishing and waiting, which absorbs 
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from tp_layers.kernels.backends.pieces import Consumer, Producer, in_turn
 from tp_layers.kernels.backends.shm.protocol import QUARTERS, Rounds
-from tp_layers.kernels.backends.transport import Table, Transport
+from tp_layers.kernels.backends.transport import Lockstep, Table, Transport, Turns
 from tp_layers.kernels.comm.call import Call
 from tp_layers.kernels.comm.pending import DONE, Pending
 from tp_layers.kernels.comm.rounds import Round, ceil_div, plan_rounds
@@ -197,6 +198,23 @@ class SharedMemoryBackend(Transport):
         self, call: Call, rows: Table, sent: Tensor, out: Tensor, at_once: bool = False
     ) -> Pending[object]:
         return self._start_exact_all_to_all(call, rows, sent, out, at_once)
+
+    def in_lockstep(self, turns: Turns, work: Callable[[Lockstep], None]) -> bool:
+        rounds = self._rounds
+        total = self.wire.size * 2 * turns.slot_bytes
+        if total > _half_bytes(rounds):
+            return False
+        first = rounds.begin(turns.op, ceil_div(total, rounds.quarter_bytes))
+        memory = rounds.memory.narrow(0, first * rounds.quarter_bytes, total)
+
+        def read() -> None:
+            for peer in self.wire.peers:
+                rounds.wait(peer)
+            slots = memory.view(self.wire.size, 2, turns.slot_bytes)
+            work(Lockstep(slots, self.wire.rank, *rounds.take_turns(turns.op, turns.steps)))
+
+        rounds.publish(turns.op, read).wait()
+        return True
 
     def _publish_terms(
         self, call: Call, total: Tensor, terms: list[Tensor], bias: Tensor | None

@@ -10,6 +10,7 @@ rounds before it alone, so all ranks find the same, whenever each of them waits.
 
 A peer finishes the old rounds at the latest when it begins this one, so step 1 cannot deadlock.
 Ranks that disagree on a call may write anywhere but over an earlier round, and nobody reads that.
+An LSTM's whole time loop is step 3 of one round; compute/native/time_loop.c has its turns.
 """
 
 import functools
@@ -18,7 +19,7 @@ from collections.abc import Callable
 
 import torch
 
-from tp_layers.kernels.comm.board import PUBLISHED, RELEASED
+from tp_layers.kernels.comm.board import PUBLISHED, RELEASED, STEPPED
 from tp_layers.kernels.comm.pending import Pending
 from tp_layers.kernels.comm.segment import Segment
 from tp_layers.kernels.comm.wire import Wire
@@ -42,6 +43,7 @@ class Rounds:
         self._number = 0
         self._released = 0
         self._next = 0
+        self._turns = 0
         self._holders = [0] * QUARTERS  # the latest round in each
         self._open: deque[tuple[str, int, Callable[[], None]]] = deque()
 
@@ -71,6 +73,17 @@ class Rounds:
         op, call, _ = self._open[0]
         self._board.check(call)
         self._board.wait(op, peer, PUBLISHED, self._released + 1)
+
+    def take_turns(self, op: str, turns: int) -> tuple[Callable[[int], None], tuple[int, int, int]]:
+        """For a `read` in which the ranks go on writing: a Lockstep's `wait` and `counters`."""
+        first = self._turns
+        self._turns += turns
+
+        def wait(taken: int) -> None:
+            for peer in self._wire.peers:
+                self._board.wait(op, peer, STEPPED, first + taken)
+
+        return wait, (*self._board.addresses(STEPPED), first)
 
     def _finish_up_to(self, last: int) -> None:
         while self._released < last:

@@ -27,13 +27,14 @@ INLINE vf hyperbolic_tangent(vf x) {
     return expm1 / (expm1 + 2.0f);
 }
 
-INLINE void cell_vector(Cell s, int type, idx row, idx unit, idx count) {
+/* `recurrent` has these units' terms of the first gate, and the others' lie `gap` floats apart. */
+INLINE void cell_vector(Cell s, int type, idx row, idx unit, idx count, const float *recurrent, idx gap) {
     const idx at = row * s.units + unit, at_i = 4 * row * s.units + unit;
     const idx at_f = at_i + s.forget * s.units, at_j = at_i + (3 - s.forget) * s.units;
     const idx at_o = at_i + 3 * s.units;
-#define INPUT(at) (load(s.projected, at, type, count) + load(s.recurrent, at, F32, count))
-    vf i = sigmoid(INPUT(at_i)), f = sigmoid(INPUT(at_f)), o = sigmoid(INPUT(at_o));
-    vf j = hyperbolic_tangent(INPUT(at_j));
+#define INPUT(gate) (load(s.projected, at_i + (gate) * s.units, type, count) + load(recurrent, (gate) * gap, F32, count))
+    vf i = sigmoid(INPUT(0)), f = sigmoid(INPUT(s.forget)), o = sigmoid(INPUT(3));
+    vf j = hyperbolic_tangent(INPUT(3 - s.forget));
 #undef INPUT
     vf c = f * load(s.state, at, F32, count) + i * j, tanh_c = hyperbolic_tangent(c);
     store(s.state, at, F32, count, c);
@@ -48,8 +49,10 @@ INLINE void cell_vector(Cell s, int type, idx row, idx unit, idx count) {
 
 static void cell(const void *job, idx first_row, idx end_row) {
     const Cell s = *(const Cell *)job;
-    for (idx r = first_row; r < end_row; r++)
-        WITH_DTYPE(s.dtype, ACROSS(s.units, cell_vector(s, type, r, at, count)));
+    for (idx r = first_row; r < end_row; r++) {
+        const float *recurrent = (const float *)s.recurrent + 4 * r * s.units;
+        WITH_DTYPE(s.dtype, ACROSS(s.units, cell_vector(s, type, r, at, count, recurrent + at, s.units)));
+    }
 }
 
 INLINE void cell_grad_vector(CellGrad s, int type, idx row, idx unit, idx count) {

@@ -12,5 +12,7 @@
 #include "gemm.h"
 #include "int8.h"
 #include "sum.h"
+#include "time_loop.h"
 
-const Kernels KERNELS = {NAME, PANEL, TERMS, gemm, pack, sum, cell, cell_grad, pack_int8, unpack_int8};
+const Kernels KERNELS = {NAME, PANEL, TERMS, gemm, pack, sum, cell, cell_grad, pack_int8, unpack_int8,
+                         cell_grad_step, pack_recurrent, multiply_step};

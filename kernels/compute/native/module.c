@@ -164,6 +164,36 @@ BINDING(cell_grad) {
     Py_RETURN_NONE;
 }
 
+static PyObject *run_loop(TimeLoop s, Tensor weight, int threads) {
+    int done;
+    s.weight = weight.matrix, s.dtype = weight.matrix.dtype, s.units = weight.rows / 4, s.width = weight.cols;
+    WITHOUT_GIL(done = run_time_loop(multiplier_of(s.dtype), &s, threads));
+    return done ? PyLong_FromSsize_t(s.turn) : PyErr_NoMemory();
+}
+
+#define LOOP_FORMAT "nO&O&" "nnnpiO&" "O&nnO&nId" "O&O&O&O&"
+#define LOOP_ARGUMENTS                                                                                \
+    &s.turn, TENSOR(weight), DATA(s.packed), &s.steps, &s.batch, &s.forget, &s.reverse, &threads,     \
+        DATA(s.padded), DATA(s.slots), &s.rank, &s.ranks, ADDRESS(s.counters), &s.counter_stride,     \
+        &s.count, &s.patience, DATA(s.gates), DATA(s.c), DATA(s.tanh_c), DATA(s.carried_c)
+
+BINDING(time_loop) {
+    TimeLoop s = {0};
+    Tensor weight;
+    int threads;
+    if (!PyArg_ParseTuple(args, LOOP_FORMAT "O&O&", LOOP_ARGUMENTS, DATA(s.projected), DATA(s.h))) return NULL;
+    return run_loop(s, weight, threads);
+}
+
+BINDING(time_loop_grad) {
+    TimeLoop s = {.backward = 1};
+    Tensor weight;
+    int threads;
+    if (!PyArg_ParseTuple(args, LOOP_FORMAT "O&O&O&", LOOP_ARGUMENTS, DATA(s.dy), DATA(s.dgates), DATA(s.carried_h)))
+        return NULL;
+    return run_loop(s, weight, threads);
+}
+
 BINDING(publish) {
     void *flag;
     unsigned value;
@@ -230,6 +260,8 @@ static PyMethodDef methods[] = {
     METHOD(unpack_int8, "out = own + sum(unpacked terms) + bias"),
     METHOD(cell, "One LSTM step."),
     METHOD(cell_grad, "The gradient of one LSTM step."),
+    METHOD(time_loop, "An LSTM's steps, from a turn on. Returns the first turn that it has not taken."),
+    METHOD(time_loop_grad, "Their gradient, likewise."),
     METHOD(publish, "Advance a shared counter, with release order."),
     METHOD(wait, "Whether a shared counter reaches a value in time, with acquire order."),
     METHOD(instruction_set, "The kernels in use, after switching to the named ones if this CPU runs them."),

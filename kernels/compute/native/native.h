@@ -65,6 +65,23 @@ typedef struct {
     char *gates, *c_prev, *tanh_c, *dh, *dy, *dc, *dgates;
 } CellGrad;
 
+/* One pass over all steps of one direction, on contiguous tensors. This rank has `units` of the
+ * `width` units. What is carried is fp32: c in forward, and δh and δc in backward. */
+typedef struct {
+    idx turn, steps, batch, units, width, forget;
+    int dtype, reverse, backward;
+    Matrix weight; /* [4 units, width] */
+    float *packed;
+    char *padded, *gates, *c, *tanh_c, *carried_c;
+    char *projected, *h;           /* in forward */
+    char *dy, *dgates, *carried_h; /* in backward */
+    idx rank, ranks, counter_stride;
+    char *slots, *counters; /* [ranks, 2, batch x width floats], and the first rank's counter */
+    uint32_t count;         /* of every counter before this pass */
+    double patience;
+} TimeLoop;
+
+typedef void (*PanelKernel)(const TimeLoop *, idx first_panel, idx end_panel, float *scratch);
 typedef void (*RowKernel)(const void *job, idx first_row, idx end_row);
 
 typedef struct {
@@ -73,7 +90,8 @@ typedef struct {
     idx terms; /* 2: gemm and pack take bf16 alone, and multiply it in pairs */
     void (*gemm)(const Product *, float *scratch);
     void (*pack)(float *packed, Matrix b, idx k, idx n);
-    RowKernel sum, cell, cell_grad, pack_int8, unpack_int8;
+    RowKernel sum, cell, cell_grad, pack_int8, unpack_int8, cell_grad_step;
+    PanelKernel pack_recurrent, multiply_step;
 } Kernels;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_bf16;
@@ -99,6 +117,19 @@ static inline Matrix from(Matrix x, idx row, idx col) {
     return x;
 }
 
+static inline idx time_of(const TimeLoop *s, idx turn) { return s->reverse != s->backward ? s->steps - 1 - turn : turn; }
+static inline int is_padded(const TimeLoop *s, idx time, idx row) { return s->padded && s->padded[time * s->batch + row]; }
+static inline idx first_unit(const TimeLoop *s, idx rank) { return s->width / s->ranks * rank + smaller(rank, s->width % s->ranks); }
+
+/* Step `time` of a [steps, batch, width] tensor. */
+static inline char *at_time(const TimeLoop *s, char *data, idx time, idx width) {
+    return data + time * s->batch * width * item_size(s->dtype);
+}
+
+static inline char *slot_of(const TimeLoop *s, idx rank, idx turn) {
+    return s->slots + (2 * rank + turn % 2) * s->batch * s->width * sizeof(float);
+}
+
 /* flags.c */
 void flag_publish(void *flag, uint32_t value);
 int flag_reached(void *flag, uint32_t value);
@@ -108,3 +139,7 @@ int flag_wait(void *flag, uint32_t value, double seconds);
 int threads_available(void);
 void run_rows(RowKernel kernel, const void *job, idx rows, idx cols, int threads);
 int run_gemm(const Kernels *kernels, const Product *product, int threads);
+int run_panels(PanelKernel kernel, const TimeLoop *loop, idx panels, int threads);
+
+/* time_loop.c */
+int run_time_loop(const Kernels *kernels, TimeLoop *loop, int threads);

@@ -116,3 +116,28 @@ int run_gemm(const Kernels *kernels, const Product *p, int threads) {
     run_tasks(&t.tasks);
     return !t.out_of_memory;
 }
+
+typedef struct {
+    Tasks tasks;
+    PanelKernel kernel;
+    const TimeLoop *loop;
+    idx panels;
+    _Atomic int out_of_memory;
+} PanelTasks;
+
+static void run_panel_task(Tasks *tasks, idx task) {
+    PanelTasks *t = (PanelTasks *)tasks;
+    float *scratch = thread_scratch();
+    if (scratch)
+        t->kernel(t->loop, t->panels * task / tasks->count, t->panels * (task + 1) / tasks->count, scratch);
+    else
+        t->out_of_memory = 1;
+}
+
+/* Returns as run_gemm does. */
+int run_panels(PanelKernel kernel, const TimeLoop *s, idx panels, int threads) {
+    idx count = task_count(4.0 * (s->batch + 16) * s->units * s->width, 1 << 20, threads);
+    PanelTasks t = {{run_panel_task, smaller(count, panels), 0}, kernel, s, panels, 0};
+    run_tasks(&t.tasks);
+    return !t.out_of_memory;
+}

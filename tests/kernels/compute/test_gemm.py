@@ -16,7 +16,7 @@ def instruction_set(request):
     best = native.lib.instruction_set()
     if native.lib.instruction_set(request.param) != request.param:
         pytest.skip(f"this CPU has no {request.param}")
-    with mock.patch.object(gemm, "_takes_native_route", lambda operand, rows: True):
+    with mock.patch.object(gemm, "takes_native_route", lambda operand, rows: True):
         yield
     native.lib.instruction_set(best)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from tp_layers import copies, functional, lstm_routes
+from tp_layers import copies, functional
 from tp_layers.autograd import Plan, autocast
 from tp_layers.collectives import gather_rows, whole_length
 from tp_layers.gradients import serve_torchs_clipping
@@ -22,8 +22,11 @@ from tp_layers.kernels.lstm.local import joined
 from tp_layers.kernels.lstm.parts import own_part
 from tp_layers.kernels.lstm.recurrence import padding_of
 from tp_layers.kernels.validation import check_like
-from tp_layers.lstm_autograd import GatheredLayers, Recurrence
+from tp_layers.lstm import routes
+from tp_layers.lstm.by_unit import Recurrence, deferral
+from tp_layers.lstm.gathered import GatheredLayers
 from tp_layers.module import ShardedModule
+from tp_layers.schedule.choice import why_not_eager
 from tp_layers.sharding import Sharding
 
 State = tuple[Tensor, Tensor]
@@ -53,6 +56,7 @@ class SequenceParallelLSTM(ShardedModule):
     """
 
     route: str | None = None
+    _is_native: bool | None = None  # in shared memory, as the first eager call on a CPU finds out
 
     def __init__(
         self,
@@ -81,7 +85,7 @@ class SequenceParallelLSTM(ShardedModule):
         self.num_layers, self.bias, self.bidirectional = num_layers, bias, bidirectional
         self.batch_first, self.dropout = batch_first, dropout
         self.sequence_parallel, self.uneven = sequence_parallel, uneven
-        self.route = lstm_routes.checked(route)
+        self.route = routes.checked(route)
         # torch's own module checks the options, and gives the names and their order.
         for name, whole in self._empty_lstm().named_parameters():
             dim, blocks = (1, 1) if name.startswith("weight_hr") else (0, 4)
@@ -120,11 +124,13 @@ class SequenceParallelLSTM(ShardedModule):
         return lstm
 
     def route_for(self, steps: int, batch: int, like: Tensor | None = None) -> str:
-        """The route of a call with this whole length and batch, in `like`'s dtype and device."""
-        if (forced := lstm_routes.checked(self.route) or lstm_routes.by_default()) is not None:
-            return forced
-        return lstm_routes.fastest(
-            self, steps, batch, next(self.parameters()) if like is None else like
+        """The route of a call with this whole length and batch, in `like`'s dtype and device.
+
+        Before the module's first call, it takes CPU ranks to be on different hosts.
+        """
+        like = next(self.parameters()) if like is None else like
+        return self._forced_route() or routes.fastest(
+            self, steps, batch, like, bool(self._is_native)
         )
 
     def extra_repr(self) -> str:
@@ -203,9 +209,13 @@ class SequenceParallelLSTM(ShardedModule):
             padded = None if lengths is None else padding_of(lengths, steps, x)
             for name, weight in named.items():
                 check_like(name, weight, x)
-            route = self.route_for(lstm_routes.USUAL_STEPS if exchanged else steps, x.shape[1], x)
+            is_chosen = self._forced_route() is None
         except (TypeError, ValueError) as error:
             raise group.refuse(error) from None
+        is_unknown = self._is_native is None and x.is_cpu and group.size > 1
+        if is_chosen and is_unknown and why_not_eager([x]) is None:
+            self._is_native = routes.runs_natively_in_shared_memory(group, x)
+        route = self.route_for(routes.USUAL_STEPS if exchanged else steps, x.shape[1], x)
         if padded is not None:
             x = x.masked_fill(padded[own_steps], 0)  # even 0 × NaN would reach the gradients
 
@@ -245,13 +255,13 @@ class SequenceParallelLSTM(ShardedModule):
             )
             x = x * masks[layer - 1] if layer and masks else x
             bias = _summed_biases(b_ih, b_hh) if self.bias else None
+            deferred = [deferral(weight, group) for weight in w_hh]
             projected = functional.column(x, joined(w_ih), bias, plan, steps)
             ys = []
             for d, part in enumerate(projected.tensor_split(2, 2) if w_ih[1:] else [projected]):
                 h0, c0 = state[0][len(finals)], state[1][len(finals)]
-                y, *final = Recurrence.apply(
-                    part, w_hh[d], w_hr[d] if w_hr else None, h0, c0, padded, d == 1, group, sharded
-                )
+                inputs = part, w_hh[d], w_hr[d] if w_hr else None, h0, c0, deferred[d]
+                y, *final = Recurrence.apply(*inputs, padded, d == 1, group, sharded)
                 ys.append(y)
                 finals.append(final)
             x = joined(ys, dim=2)
@@ -275,6 +285,9 @@ class SequenceParallelLSTM(ShardedModule):
             # Copies of one sequence need one mask, even if the ranks' seeds differ.
             return gather_rows(mask, self.group, steps)
         return mask
+
+    def _forced_route(self) -> str | None:
+        return routes.checked(self.route) or routes.by_default()
 
     def _initial_state(self, x: Tensor, hx: State | None) -> State:
         leading = (self.num_layers * (1 + self.bidirectional), x.shape[1])

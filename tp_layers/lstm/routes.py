@@ -4,14 +4,17 @@
     batch      the weights are gathered, and each rank runs all steps of some sequences
     sequence   the weights are gathered, and the state passes from one sequence shard to the next
 
-The choice rests on the sizes, the dtype and the kind of device. So all ranks make the same one
-without a message, compiled code can make it too, and a resumed run gets the same bits.
+The choice rests on the sizes, the dtype, the kind of device and whether the ranks share memory,
+and on no timing. So all ranks make the same one, and a resumed run gets the same bits.
 """
 
 import os
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from tp_layers.kernels.compute.gemm import is_native_faster
+from tp_layers.kernels.runtime.group import Group
 
 ROUTES = ("units", "batch", "sequence")
 USUAL_STEPS = 128  # stands in for a length that is not known in time
@@ -27,7 +30,16 @@ class _Costs(NamedTuple):
 
 # A CPU's are for a slow link, where a wrong choice costs most. On an accelerator a step by unit is
 # some 20 launches, or 0.3 ms.
-_CPU, _ACCELERATOR = _Costs(step=16 << 10, memory=256), _Costs(step=32 << 20, memory=16)
+_CPU = _Costs(step=12 << 10, memory=256)
+_ACCELERATOR = _Costs(step=32 << 20, memory=16)
+_NATIVE_IN_SHARED_MEMORY = _Costs(step=16 << 10, memory=4)
+_HIDING_ROWS = 8  # beyond so many, a step's GEMM increasingly hides the reading of its weights
+
+
+def runs_natively_in_shared_memory(group: Group, like: Tensor) -> bool:
+    """All ranks call this together."""
+    is_shared = group.consult(like, "an LSTM's route", lambda transport: transport.name == "shm")
+    return is_shared and is_native_faster(like.dtype, _HIDING_ROWS)
 
 
 def checked(route: str | None, what: str = "route") -> str | None:
@@ -40,12 +52,15 @@ def by_default() -> str | None:
     return checked(os.environ.get("TP_LAYERS_LSTM_ROUTE") or None, "TP_LAYERS_LSTM_ROUTE")
 
 
-def fastest(lstm: Any, steps: int, batch: int, like: Tensor) -> str:
+def fastest(lstm: Any, steps: int, batch: int, like: Tensor, is_native: bool) -> str:
     """Compares what a rank sends and waits for in the widest layer, forward and backward."""
     ranks, directions = lstm.group.size, 1 + lstm.bidirectional
     if ranks == 1:
         return "batch"
-    costs, size = _CPU if like.device.type == "cpu" else _ACCELERATOR, like.dtype.itemsize
+    costs = _CPU if like.device.type == "cpu" else _ACCELERATOR
+    if is_native and not lstm.proj_size:
+        costs = _NATIVE_IN_SHARED_MEMORY
+    size = like.dtype.itemsize
     outputs = lstm.proj_size or lstm.hidden_size
     inputs = max(lstm.input_size, directions * outputs if lstm.num_layers > 1 else 0)
     recurrent = size * directions * lstm.hidden_size * (4 * outputs + lstm.proj_size)
@@ -61,8 +76,9 @@ def fastest(lstm: Any, steps: int, batch: int, like: Tensor) -> str:
     row = size * (inputs + directions * outputs)
     by_unit = steps * (directions * costs.step + batch * sent(3 * row))
     gathered = sent(weights) * (2 if lstm.num_layers == 1 else 3)
-    if batch >= ranks:
-        route, gathered = "batch", gathered + steps * batch * (sent(2 * row) // ranks)
-    else:  # one rank at a time reads all of the recurrent weights
-        route, gathered = "sequence", gathered + steps * (sent(2 * recurrent) // costs.memory)
-    return route if gathered <= by_unit else "units"
+    reading = sent(2 * recurrent) // costs.memory  # a rank reads all recurrent weights at each step
+    if batch < ranks:
+        return "sequence" if gathered + steps * reading <= by_unit else "units"
+    exposed = reading * _HIDING_ROWS // max(_HIDING_ROWS, batch // ranks)
+    gathered += steps * (batch * (sent(2 * row) // ranks) + exposed)
+    return "batch" if gathered <= by_unit else "units"
