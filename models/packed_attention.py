@@ -51,7 +51,7 @@ def _batches(
     lengths = positions[row, last] + 1
     firsts = (last - lengths + 1) * rows + row
     classes = np.ceil(np.log2(np.maximum(lengths, _SHORTEST)))
-    sources = []
+    sources: list[np.ndarray] = []
     back = np.zeros(positions.size, np.int64)
     for each in np.unique(classes):
         own = classes == each

@@ -41,7 +41,7 @@ class ChatTemplate:
 
         if _GENERATION_MARKER.search(self._renderer.source(conversation)):
             said = self._between_markers(conversation, tokens_of)
-            if np.isin(ids[said], [self._eos, self.end_of_turn]).any():
+            if {self._eos, self.end_of_turn} & set(ids[said].tolist()):
                 return ids, said
             answers = [tokens_of(turn) for turn in conversation.learnt]
         else:

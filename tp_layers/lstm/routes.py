@@ -30,9 +30,9 @@ class _Costs(NamedTuple):
 
 # A CPU's are for a slow link, where a wrong choice costs most. On an accelerator a step by unit is
 # some 20 launches, or 0.3 ms.
-_CPU = _Costs(step=12 << 10, memory=256)
+_CPU = _Costs(step=12 << 10, memory=128)
 _ACCELERATOR = _Costs(step=32 << 20, memory=16)
-_NATIVE_IN_SHARED_MEMORY = _Costs(step=16 << 10, memory=4)
+_TILE_UNITS = 32  # a rank with fewer would leave the native GEMM's tiles part empty
 _HIDING_ROWS = 8  # beyond so many, a step's GEMM increasingly hides the reading of its weights
 
 
@@ -57,9 +57,9 @@ def fastest(lstm: Any, steps: int, batch: int, like: Tensor, is_native: bool) ->
     ranks, directions = lstm.group.size, 1 + lstm.bidirectional
     if ranks == 1:
         return "batch"
+    if is_native and not lstm.proj_size and lstm.hidden_size >= _TILE_UNITS * ranks:
+        return "units"  # a step's exchange then takes about a microsecond
     costs = _CPU if like.device.type == "cpu" else _ACCELERATOR
-    if is_native and not lstm.proj_size:
-        costs = _NATIVE_IN_SHARED_MEMORY
     size = like.dtype.itemsize
     outputs = lstm.proj_size or lstm.hidden_size
     inputs = max(lstm.input_size, directions * outputs if lstm.num_layers > 1 else 0)
