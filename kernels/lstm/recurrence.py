@@ -26,9 +26,15 @@ def run(
     forget: int,
     reverse: bool,
     group: str,
+    in_place: bool = False,
 ) -> Trace:
-    """projected [T, B, 4U] is the input's term of the gates; h0 is [B, P] and c0 [B, U]."""
-    trace = Trace.around(projected.new_empty(projected.shape), h0.shape[1])
+    """projected [T, B, 4U] is the input's term of the gates; h0 is [B, P] and c0 [B, U].
+
+    `in_place` lets the gates take its memory, which no tracer may see.
+    """
+    is_reused = in_place and projected.is_contiguous()
+    gates = projected.detach() if is_reused else projected.new_empty(projected.shape)
+    trace = Trace.around(gates, h0.shape[1])
     lstm_steps(projected, w_hh, w_hr, h0, c0, padded, *trace, forget, reverse, group)
     return trace
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tp_layers import SequenceParallelLSTM
 from tp_layers.kernels import CommunicationError, RankMismatchError
@@ -83,6 +83,16 @@ def test_the_recurrent_weights_gradient_waits_until_dx_has_left(schedule, deferr
     ):
         check_lstm(EXACT._replace(backend="pipeline"), 8, 40, 3, 4, route="units")
     assert events == (["dx", "weight"] if deferred else ["weight", "dx"])
+
+
+@on_ranks(2)
+def test_a_selective_checkpoint_may_keep_the_inputs_projection():
+    def call(lstm, *inputs):
+        saved = [torch.ops.tp_layers.column_forward.default]
+        contexts = lambda: create_selective_checkpoint_contexts(saved)  # noqa: E731
+        return checkpoint(lstm, *inputs, use_reentrant=False, context_fn=contexts)
+
+    check_lstm(Setting(dtype=torch.float32), 6, 3, 3, 4, route="units", call=call)
 
 
 def train(lstm, steps, batch):

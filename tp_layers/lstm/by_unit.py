@@ -14,7 +14,7 @@ from tp_layers.kernels.lstm.cell import TORCH_ORDER
 from tp_layers.kernels.lstm.time_loop import TimeLoop, Trace, after, before
 from tp_layers.kernels.runtime.group import Group
 from tp_layers.schedule.backlog import Job, backlog_of
-from tp_layers.schedule.choice import may_defer
+from tp_layers.schedule.choice import is_watched, may_defer, why_not_eager
 
 
 def deferral(w_hh: Tensor, group: Group) -> Tensor | None:
@@ -42,7 +42,8 @@ class Recurrence(torch.autograd.Function):
     """One direction of one layer after its input projection, for this rank's units.
 
     Returns y (this rank's steps, with sequence parallelism), and the whole h_n and c_n. h0 and c0
-    are whole too. Every rank has seen all of h by the end, so y costs no exchange.
+    are whole too. Every rank has seen all of h by the end, so y costs no exchange. It may
+    overwrite `projected`.
     """
 
     @staticmethod
@@ -61,9 +62,10 @@ class Recurrence(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         hidden = c0.shape[1]
         own_c0 = c0[:, group.own(hidden)]
-        trace = recurrence.run(
-            projected, w_hh, w_hr, h0, own_c0, padded, TORCH_ORDER, reverse, group.name
-        )
+        # A selective checkpoint may keep `projected` for its second run.
+        is_ours = why_not_eager([projected]) is None and not is_watched()
+        inputs = projected, w_hh, w_hr, h0, own_c0, padded
+        trace = recurrence.run(*inputs, TORCH_ORDER, reverse, group.name, in_place=is_ours)
         saved_h = before(trace.h, reverse)
         if _shards_h(group):
             saved_h = own_rows(saved_h, group, projected.shape[0])
