@@ -37,6 +37,11 @@ class _Failure:
     traceback: str
 
 
+def slow(*values):
+    """A variant of a test that only --stress runs."""
+    return pytest.param(*values, marks=pytest.mark.stress)
+
+
 def on_ranks(*sizes, fresh=False):
     """Runs the test's body on every rank, once for each size. `fresh` ranks serve it alone."""
 

@@ -53,7 +53,8 @@ def results(call, model, x, *arguments):
     [
         *((kind, True) for kind in ("uneven mlp", "units", "batch")),
         pytest.param("mlp", True, marks=pytest.mark.stress),
-        *((kind, False) for kind in ("mlp", "mlp without sp", "sequence")),
+        *((kind, False) for kind in ("mlp", "sequence")),
+        pytest.param("mlp without sp", False, marks=pytest.mark.stress),
         pytest.param("mlp without sp", True, marks=pytest.mark.stress),
         pytest.param("uneven mlp", False, marks=pytest.mark.stress),
         pytest.param("units", False, marks=pytest.mark.stress),

@@ -25,7 +25,7 @@ from tp_layers.recipes.verify.op_cases import OPS, check_op
 from tp_layers.recipes.verify.setting import Setting
 
 from open_transfers import KINDS, Transfer
-from ranks import DIED, on_ranks, run_ranks
+from ranks import DIED, on_ranks, run_ranks, slow
 
 
 def work_in(folders):
@@ -228,7 +228,7 @@ def soak(calls):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("ranks", [3, 4])
+@pytest.mark.parametrize("ranks", [3, slow(4)])
 def test_soak(ranks, stress):
     calls = 100_000 if stress else 1000
     assert run_ranks(ranks, soak, timeout=3600, calls=calls) == [calls] * ranks

@@ -12,6 +12,7 @@ import pytest
 from tp_layers.recipes.run_folder import RunFolder
 
 from commands import BRIEF, COMMAND, Job, metrics, run, words
+from ranks import slow
 
 STORED = Path(__file__).parents[1] / "stored"
 EXACTLY = "step", "loss", "grad_norm", "lr"
@@ -53,7 +54,7 @@ def test_resuming_is_bit_for_bit(tmp_path, recipe, ranks):
 @pytest.mark.parametrize(
     "preset, before, after",
     [
-        ("gpt-tiny", ("--tp 2 --pp 2", 4), ("--tp 4 --pp 1", 4)),
+        slow("gpt-tiny", ("--tp 2 --pp 2", 4), ("--tp 4 --pp 1", 4)),
         (
             "llama-tiny --model.kv-heads 1 --model.qk-norm --model.qkv-bias",
             ("--tp 2 --distributed-optimizer", 4),

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tp_layers import parallelize
 
-from ranks import on_ranks
+from ranks import on_ranks, slow
 from unsharded import CLOSE, batch, decoder, full, same_step, twins
 
 FAMILIES = {
@@ -30,9 +30,10 @@ FAMILIES = {
     "starcoder2": {},
     "gpt_neox": {"rotary_pct": 1.0},
 }
+LIKE_OTHERS = ("gemma", "gemma2", "glm4", "cohere", "starcoder2", "mistral")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [slow(f) if f in LIKE_OTHERS else f for f in FAMILIES])
 @on_ranks(2)
 def test_a_family_equals_its_unsharded_model(family):
     for sequence_parallel in (True, False):

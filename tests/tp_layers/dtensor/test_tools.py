@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 import tp_layers
 from tp_layers import parallelize
 
-from ranks import on_ranks
+from ranks import on_ranks, slow
 from unsharded import (
     CLOSE,
     batch,
@@ -192,7 +192,7 @@ def test_compile(by_block):
     assert same_step(whole, ours, batch(2, 14)).keys() == eager.keys()
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize("family", ["llama", slow("phi3")])
 @on_ranks(2)
 def test_lora(family, tmp_path):
     import peft

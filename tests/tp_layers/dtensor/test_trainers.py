@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from tp_layers import parallelize
 
 from pretrained import edit_json, their_model, write_model, write_tokenizer
-from ranks import on_ranks, run_ranks
+from ranks import on_ranks, run_ranks, slow
 from unsharded import decoder, with_lora
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"]
@@ -133,7 +133,7 @@ def folder(tmp_path_factory):
         ("sft with packing", 2),
         ("sft with lora", 4),
         ("dpo", 2),
-        ("dpo with lora", 4),
+        slow("dpo with lora", 4),
     ],
 )
 def test_a_trainer_equals_one_process_and_resumes(kind, ranks, folder, tmp_path):

@@ -32,7 +32,7 @@ from tp_layers.recipes.verify.setting import Setting
 
 from conformance import check_cases, draw_cases
 from int8_checks import DTYPES, check_kernels
-from ranks import DIED, close_pool, on_ranks, run_ranks
+from ranks import DIED, close_pool, on_ranks, run_ranks, slow
 from triton_ranks import FOLDER, interpret, needs_triton, opened
 
 pytestmark = needs_triton
@@ -233,7 +233,7 @@ def lose_a_rank(op, fate):
     return errors
 
 
-@pytest.mark.parametrize("op, fate", [(OPS[2], "is too late"), (OPS[0], "dies")])
+@pytest.mark.parametrize("op, fate", [(OPS[2], "is too late"), slow(OPS[0], "dies")])
 def test_a_peer_that_never_comes_is_named(op, fate):
     first, lost, last = run_ranks(3, lose_a_rank, fresh=fate == "dies", op=op, fate=fate)
     for error, later in (first, last):
