@@ -4,6 +4,7 @@ Alone or in shared memory it is one call. Between hosts it returns after each st
 to each peer. The Python loop in time_loop.py serves all else, and is the oracle in tests.
 """
 
+import weakref
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -17,15 +18,22 @@ from tp_layers.kernels.comm.rounds import split_sizes
 from tp_layers.kernels.compute import gemm, native
 
 _MOST_UNITS = 1 << 16  # so that some rows of gates fit a thread's scratch
+_MANY_ROWS = 1 << 10
+_votes = weakref.WeakKeyDictionary[object, dict[torch.dtype, bool]]()  # by wire
 
 
-def serves(w_hh: Tensor, steps: int, batch: int, ranks: int) -> bool:
+def serves(op: Op, transport: Transport | None, w_hh: Tensor, steps: int, batch: int) -> bool:
     """All ranks give the same answer. A single step would not repay the packing."""
-    if steps < 2 or not batch or not ranks <= w_hh.shape[1] <= _MOST_UNITS:
+    ranks = 1 if transport is None else transport.wire.size
+    if not w_hh.is_cpu or steps < 2 or not batch or not ranks <= w_hh.shape[1] <= _MOST_UNITS:
         return False
-    if ranks == 1:
+    if transport is None or ranks == 1:
         return gemm.takes_native_route(w_hh, steps * batch)
-    return w_hh.is_cpu and gemm.is_native_faster(w_hh.dtype, steps * batch)
+    votes = _votes.setdefault(transport.wire, {})
+    if w_hh.dtype not in votes:  # hosts may differ in their CPUs, or lack the extension
+        own = gemm.is_native_faster(w_hh.dtype, _MANY_ROWS)
+        votes[w_hh.dtype] = all(transport.wire.exchange(op, own))
+    return votes[w_hh.dtype]
 
 
 def ran(

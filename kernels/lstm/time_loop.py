@@ -177,13 +177,13 @@ class TimeLoop(NamedTuple):
         self._in_turn(run, gates.shape[1])
 
     def _ran_natively(self, op: Op, *tensors: Tensor) -> bool:
-        w_hh, w_hr, padded, forget, reverse, group, transport = self
+        w_hh, w_hr, padded, forget, reverse, _, transport = self
         steps, batch, _ = tensors[0].shape
         if w_hr is not None or (padded is not None and padded.shape[2] > 1):
             return False
         if self._takes_halves(batch // 2):
             return False
-        return native_loop.serves(w_hh, steps, batch, group.size) and native_loop.ran(
+        return native_loop.serves(op, transport, w_hh, steps, batch) and native_loop.ran(
             op, transport, w_hh, padded, forget, reverse, tensors
         )
 

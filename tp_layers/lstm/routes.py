@@ -39,7 +39,7 @@ _HIDING_ROWS = 8  # beyond so many, a step's GEMM increasingly hides the reading
 def runs_natively_in_shared_memory(group: Group, like: Tensor) -> bool:
     """All ranks call this together."""
     is_shared = group.consult(like, "an LSTM's route", lambda transport: transport.name == "shm")
-    return is_shared and is_native_faster(like.dtype, _HIDING_ROWS)
+    return is_shared and is_native_faster(like.dtype, USUAL_STEPS)
 
 
 def checked(route: str | None, what: str = "route") -> str | None:

@@ -1,5 +1,6 @@
 """The native time loop: against the Python loop, against nn.LSTM, and with peers that fail."""
 
+import contextlib
 import os
 import random
 import signal
@@ -25,8 +26,13 @@ pytestmark = pytest.mark.skipif(native.lib is None, reason="no C extension")
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 
 
-def on_any_cpu():
-    return mock.patch.object(gemm, "is_native_faster", lambda dtype, rows: True)
+@contextlib.contextmanager
+def on_any_cpu(is_faster=True):
+    with (
+        mock.patch.object(gemm, "is_native_faster", lambda dtype, rows: is_faster),
+        mock.patch.object(native_loop, "_votes", {}),
+    ):
+        yield
 
 
 def watched(name):
@@ -120,6 +126,13 @@ def test_ranks_that_disagree_go_on(backend):
         with pytest.raises(RankMismatchError):
             lstm(torch.ones(4 + dist.get_rank(), 2, 3))
         torch.testing.assert_close(lstm(torch.ones(4, 2, 3)), wanted, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_hosts_with_different_cpus_all_take_the_python_loop():
+    with on_any_cpu(dist.get_rank() == 0), watched("time_loop") as forward:
+        check_lstm(Setting("pipeline", torch.float32), 5, 3, 5, 8, route="units")
+    assert not forward.called
 
 
 def lose_rank_1_in_the_loop(backend):
