@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from ranks import slow
+
 SOURCE = ast.parse((Path(__file__).parent / "support/simulator/checks.py").read_text())
 CHECKS = [f.name for f in SOURCE.body if getattr(f, "name", "").startswith("check_")]
 
@@ -17,6 +19,6 @@ def process():
         yield pool
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", [slow(c) if "planted" in c else c for c in CHECKS])
 def test_on_a_simulated_gpu(process, name):
     process.submit(exec, f"from simulator import checks; checks.{name}()").result()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tp_layers.kernels.backends.base import Backend
-from tp_layers.kernels.comm.call import Call
+from tp_layers.kernels.comm.call import Call, Op
 from tp_layers.kernels.errors import BackendUnavailableError
 
 Opened = Backend | BackendUnavailableError
@@ -53,5 +53,7 @@ def why_declined(backend: Backend, call: Call) -> str | None:
     if call.compress and not backend.compresses:
         return "it cannot compress; `pipeline` and `plain` can"
     parts = (part for part in call.parts if part.op in backend.ops)
+    if call.op is Op.CONSULT:  # it moves nothing, and other packages' backends do not know it
+        return None
     reasons = (backend.failed_ops.get(part.op) or backend.why_declined(part) for part in parts)
     return backend.failed_ops.get(call.op) or next(filter(None, reasons), None)

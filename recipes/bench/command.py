@@ -7,6 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +58,8 @@ def bench(command: Bench) -> int:
     known = (*report.BASELINES, "gemm", *link_suite.VARIANTS, *report.DISPATCHERS)
     if unknown := set(command.variants) - set(known):
         raise UserError(f"unknown variant {unknown.pop()!r}: choose from {', '.join(known)}")
+    if "torch" in command.variants:  # with experts, that is the faster of these
+        command = replace(command, variants=(*command.variants, *report.DISPATCHERS))
     if "moe" in command.suites and {"step", "link"} & set(command.suites):
         raise UserError("the moe suite has process groups of its own: run it by itself")
     if "link" in command.suites or ("moe" in command.suites and command.interface):

@@ -44,6 +44,7 @@ def rehearse(folder, arguments, packages=BARE, paths=()):
     return result.returncode, verdicts, result.stdout
 
 
+@pytest.mark.stress
 def test_a_failed_self_check_fails_the_default_step(tmp_path):
     (tmp_path / "wrong.py").write_text(
         "from tp_layers.kernels.backends.plain import PlainBackend\n"

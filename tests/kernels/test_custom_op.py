@@ -109,6 +109,7 @@ def test_jit_trace_is_refused():
             torch.jit.trace(traced, torch.ones(2, 4))
 
 
+@pytest.mark.stress
 def test_without_torchs_private_names_only_compiling_fails():
     program = """
 import pkgutil, pytest, torch

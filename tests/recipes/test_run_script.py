@@ -67,6 +67,7 @@ def losses(result):
     return [float(loss) for loss in re.findall(r"loss (\S+)", result.ok())]
 
 
+@pytest.mark.stress
 @needs_checkpoints
 def test_saving_and_resuming_with_the_distributed_optimizer(script, tmp_path):
     wanted = losses(run("run", script, "--use-coc --bf16 --save", tmp_path / "ck", ranks=2))[2:]

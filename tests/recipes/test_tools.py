@@ -17,6 +17,7 @@ from tp_layers.recipes.verify.layer_cases import TOLERANCES
 from tp_layers.recipes.verify.setting import expect
 
 from commands import SMALL, metrics, run, words
+from ranks import slow
 
 ROOT = Path(__file__).parents[2]
 ONE_ROUND = "from tp_layers.recipes.bench import timing; timing._FEWEST_ROUNDS = 1"
@@ -59,7 +60,7 @@ def installed(folder, source):
     [
         ("", "mine: available; [1-9]\\d passed, 0 failed"),
         ("out += 1", r"mine: FAILED \(rank 0: its matmul_all_reduce differs"),
-        ("out += out.dtype.itemsize == 8", "FAILED mine matmul_all_reduce torch.float64"),
+        slow("out += out.dtype.itemsize == 8", "FAILED mine matmul_all_reduce torch.float64"),
     ],
 )
 def test_the_docs_backend_passes_and_a_planted_fault_does_not(tmp_path, plant, verdict):
@@ -79,8 +80,10 @@ def test_the_docs_backend_passes_and_a_planted_fault_does_not(tmp_path, plant, v
         ("mlp", "8x4x6", 1, {"torch", "collective", "dtensor"}),
         ("lstm", "3x2x6", 1, {"torch", "collective", "torch-fp32"}),
         ("step", "8x2x16", 1, {"torch", "collective"}),
-        ("moe", "8x2x16", 4, {"torch", "stock-moe"}),
-        ("transformers", "8x2x16", 1, {"torch", "dtensor", "plain", "torch-gemm", "collective"}),
+        slow("moe", "8x2x16", 4, {"torch", "stock-moe"}),
+        slow(
+            "transformers", "8x2x16", 1, {"torch", "dtensor", "plain", "torch-gemm", "collective"}
+        ),
     ],
 )
 def test_bench_writes_a_table_json_and_a_plot(tmp_path, suite, shape, rows, baselines):
@@ -129,6 +132,7 @@ def test_two_hosts_have_a_slow_link_and_their_own_memory_and_leave_nothing(tmp_p
     assert not set(names) & set(subprocess.check_output(["ip", "netns"], text=True).split())
 
 
+@pytest.mark.stress
 def test_the_link_suite_counts_bytes_and_holds_each_variant_to_the_rate(tmp_path):
     assert "--interface" in run("bench link").error()
     line = "bench link --interface wire --layers 1 --shapes 64x4x256 --dtypes fp32 --seconds 0"

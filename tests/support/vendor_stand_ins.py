@@ -112,6 +112,7 @@ def fused_lstm_cell():
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
         mock.patch("tp_layers.kernels.compute.native.handles", lambda tensor: False),
+        mock.patch("tp_layers.kernels.lstm.native_loop.serves", lambda *_: False),
         mock.patch("tp_layers.kernels.lstm.cell.FUSED_CELL_DEVICES", ("cpu",)),
     ):
         library.impl("_thnn_fused_lstm_cell", forward, "CPU")

@@ -51,12 +51,14 @@ def results(call, model, x, *arguments):
 @pytest.mark.parametrize(
     "kind, checkpointed",
     [
-        *((kind, True) for kind in ("uneven mlp", "units", "batch")),
+        *((kind, True) for kind in ("units", "batch")),
+        pytest.param("uneven mlp", True, marks=pytest.mark.stress),
         pytest.param("mlp", True, marks=pytest.mark.stress),
-        *((kind, False) for kind in ("mlp", "sequence")),
+        ("sequence", False),
+        pytest.param("mlp", False, marks=pytest.mark.stress),
         pytest.param("mlp without sp", False, marks=pytest.mark.stress),
         pytest.param("mlp without sp", True, marks=pytest.mark.stress),
-        pytest.param("uneven mlp", False, marks=pytest.mark.stress),
+        ("uneven mlp", False),
         pytest.param("units", False, marks=pytest.mark.stress),
     ],
 )

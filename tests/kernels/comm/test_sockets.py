@@ -56,7 +56,9 @@ def test_the_group_outlives_a_mismatch_and_a_refusal_by_all():
 @on_ranks(2)
 def test_a_peer_that_refuses_or_fails_is_not_waited_for():
     os.environ["TP_LAYERS_TIMEOUT"] = "2"
-    failing = mock.patch("tp_layers.kernels.lstm.cell.step", side_effect=ValueError("planted"))
+    failing = mock.patch(
+        "tp_layers.kernels.lstm.native_loop.serves", side_effect=ValueError("planted")
+    )
     for features in (2, 3):
         lstm = SequenceParallelLSTM(3, 4, group=dist.new_group(), **OPTIONS)
         lstm(torch.ones(2, 2, 3))

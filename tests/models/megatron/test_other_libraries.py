@@ -160,6 +160,7 @@ def test_batch_invariant_mode_is_left_to_stock():
         assert fused_calls(lambda: output_and_gradient(layer))
 
 
+@pytest.mark.stress
 @on_ranks(2)
 def test_a_compiled_layer_sees_a_replacement_too():
     start()

@@ -23,7 +23,7 @@ from tp_layers.recipes.parallel import start_megatron
 
 from commands import SMALL, metrics, run
 from pretrained import edit_json, their_model, write_model, write_tokenizer
-from ranks import run_ranks
+from ranks import run_ranks, slow
 
 TEXT = "Tensor parallelism splits each layer, and déjà vu splits hairs."
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -65,7 +65,7 @@ def available(name):
 
 @pytest.mark.parametrize(
     "name, ranks, chat",
-    [("distilbert/distilgpt2", 2, False), ("HuggingFaceTB/SmolLM2-135M-Instruct", 3, True)],
+    [slow("distilbert/distilgpt2", 2, False), ("HuggingFaceTB/SmolLM2-135M-Instruct", 3, True)],
 )
 def test_pretrained_models(name, ranks, chat):
     model = check_logits(available(name), name, ranks)

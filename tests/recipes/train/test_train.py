@@ -51,6 +51,7 @@ def test_gpt_tiny_as_a_user_runs_it(tmp_path):
         "grad_norm",
         "lr",
         "tokens_per_s",
+        "counted_tokens",
         "backend",
         "val_loss",
     }

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from tp_layers import parallelize
 from tp_layers.kernels import FallbackWarning
 
-from ranks import on_ranks
+from ranks import on_ranks, slow
 from unsharded import CLOSE, batch, decoder, full, grads, same_step, twins, weights, with_lora
 
 COMMON = {"num_experts_per_tok": 2, "intermediate_size": 24, "experts_implementation": "eager"}
@@ -35,7 +35,9 @@ def share_on_this_rank(model):
     return sum(p.to_local().numel() for p in parameters) / sum(p.numel() for p in parameters)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [slow(f) if f in ("olmoe", "qwen3_moe") else f for f in FAMILIES]
+)
 @on_ranks(2)
 def test_a_family_equals_its_unsharded_model(family):
     for sequence_parallel in (False, True):

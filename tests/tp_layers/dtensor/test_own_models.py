@@ -268,7 +268,7 @@ def test_attention_that_counts_or_mixes_its_heads_is_refused_and_the_cure_works(
         "half": "`getitem` picks some of the heads",
         "kept": "it keeps `scores`",
     }.items():
-        with pytest.raises(ValueError, match=f"{message}.* use 'colwise_gather_output' before"):
+        with pytest.raises(ValueError, match=f"{message}.* with 'colwise_gather_output' before"):
             parallelize(HeadCounter(quirk).double(), plan=plan)(x)
         agree(*twins(HeadCounter(quirk).double(), plan=cure), x)
     agree(*twins(HeadCounter("sound").double(), plan=plan), x)

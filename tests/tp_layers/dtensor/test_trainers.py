@@ -129,9 +129,10 @@ def folder(tmp_path_factory):
     [
         ("trainer on an odd stream", 2),
         ("trainer on a stream", 4),
-        ("trainer with fsdp", 4),
+        slow("trainer with fsdp", 4),
         ("sft with packing", 2),
-        ("sft with lora", 4),
+        ("sft with lora", 2),
+        slow("sft with lora", 4),
         ("dpo", 2),
         slow("dpo with lora", 4),
     ],

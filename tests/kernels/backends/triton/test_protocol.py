@@ -128,6 +128,7 @@ def copies_after_the_gemm(trace):
     return [*trace[:forked], trace[gemm], *trace[forked:gemm], *trace[gemm + 1 :]]
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     "plant, one_at_a_time, fault",
     [
