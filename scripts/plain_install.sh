@@ -26,7 +26,11 @@ env/bin/tp-layers export run
 # What is imported only when needed: the readers, and transformers with its chat templates.
 env/bin/python - <<'END'
 import pyarrow.parquet
+import transformers
 
+tokenizer = transformers.AutoTokenizer.from_pretrained("run/export")
+tokenizer.eos_token = "~"  # bytes have none, and an answer must end in one
+tokenizer.save_pretrained("run/export")
 turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
 pyarrow.parquet.write_table(pyarrow.table({"messages": [turns]}), "chats.parquet")
 END
